@@ -1,0 +1,155 @@
+"""Records -> documents: pick the text, then normalise and filter it."""
+
+import inspect
+import traceback
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from data_prep.errors import UserError
+from data_prep.settings import TextSettings
+from data_prep.sources import fields
+from data_prep.sources.discovery import Source
+from data_prep.sources.plain_text import PlainText
+from data_prep.sources.record import Advance, BadRecord, Record
+from data_prep.user_code import load_user_code, name_of
+
+SAMPLE_RECORDS = 50
+
+
+@dataclass(slots=True)
+class Document:
+    text: str
+    record: Record
+    field: str = ""  # where the text was found
+    group: str | None = None
+    dropped: str | None = None  # why it will not be stored
+    error: BadRecord | None = None
+
+
+def read_documents(
+    source: Source, settings: TextSettings, advance: Advance, group_field: str | None = None
+) -> Iterator[Document]:
+    """One document for every record, bad ones included, so that the counts add up."""
+    records = source.records(settings.read_options, advance if source.size else lambda _: None)
+    head = _head(records, stop_at_problem=settings.on_error == "stop")
+    names = _text_fields([record for record in head if not record.problem], settings, group_field)
+    label = " + ".join(names) if source.format != "text" else ""
+    for record in chain(head, records):
+        try:
+            if len(names) == 1:
+                text = fields.text_of(record, names[0])
+            else:
+                text = "\n\n".join(part for name in names if (part := fields.text_of(record, name)).strip())
+            document = Document(text, record, label, _group(record, group_field) if group_field else None)
+        except BadRecord as error:
+            if settings.on_error == "stop":
+                raise UserError(f"{error} To leave out bad records, pass --on-error skip.") from None
+            document = Document("", record, dropped="bad record", error=error)
+        if source.size is None:
+            advance(len(document.text))
+        yield document
+
+
+def _head(records: Iterator[Record], stop_at_problem: bool) -> list[Record]:
+    head, size = [], 0
+    for record in islice(records, SAMPLE_RECORDS):
+        head.append(record)
+        size += sum(len(value) for value in record.fields.values() if isinstance(value, str))
+        if size > 1 << 22 or (record.problem and stop_at_problem):
+            break
+    return head
+
+
+def _text_fields(sample: list[Record], settings: TextSettings, group_field: str | None) -> tuple[str, ...]:
+    if not sample:
+        return settings.text_fields or ("text",)
+    if group_field:
+        fields.require_field(sample, group_field, "--validation-group")
+    if isinstance(sample[0].fields, PlainText):
+        return ("text",)
+    for name in settings.text_fields:
+        fields.require_field(sample, name, "--text-field")
+    return settings.text_fields or (fields.find_text_field(sample),)
+
+
+def _group(record: Record, name: str) -> str:
+    """7, 7.0 and "7" are one group, since one id is saved in all three ways."""
+    value = fields.value_of(record, name)
+    if value is None or value != value or not (group := str(value).strip()):
+        raise BadRecord(record.place, f"the group field '{name}' is empty")
+    return group.removesuffix(".0")
+
+
+class Cleaner:
+    """Normalises, calls the user's function, then filters by length."""
+
+    def __init__(self, settings: TextSettings) -> None:
+        self._settings = settings
+        self._function = load_user_code(settings.transform)
+        if self._function is not None and not callable(self._function):
+            raise UserError(f"--transform {name_of(settings.transform)} is not a function.")
+
+    def clean(self, document: Document) -> None:
+        settings = self._settings
+        if document.dropped:
+            return
+        text: str | None = document.text
+        if settings.normalize:
+            text = unicodedata.normalize(settings.normalize, document.text)  # type: ignore[arg-type]
+        if self._function and text and not text.isspace():
+            text = self._transformed(text, document.record)
+        if text is None:
+            document.dropped = "transform"
+        elif not text or text.isspace():
+            document.dropped = "empty"
+        elif len(text) < settings.min_chars:
+            document.dropped = "too short"
+        elif settings.max_chars and len(text) > settings.max_chars:
+            document.dropped = "too long"
+        else:
+            document.text = text
+
+    def _transformed(self, text: str, record: Record) -> str | None:
+        try:
+            result = self._function(text)
+            if isinstance(result, str):
+                result.encode()
+        except Exception as error:
+            # Only the type: the exception's own message may quote the corpus.
+            frames = traceback.extract_tb(error.__traceback__)
+            frame = [frame for frame in frames if frame.filename == frames[min(1, len(frames) - 1)].filename][-1]
+            raise UserError(
+                f"{name_of(self._settings.transform)} raised {type(error).__name__} "
+                f"({frame.filename}, line {frame.lineno}) on {record.place}."
+            ) from None
+        if result is not None and not isinstance(result, str):
+            raise UserError(
+                f"{name_of(self._settings.transform)} returned a {type(result).__name__} for {record.place}. "
+                "It must return the text to keep, or None to drop the document."
+            )
+        return result
+
+    @property
+    def fingerprint(self) -> list[Any]:
+        """Changes when the user's function, or the file that it was named in, is edited."""
+        function, parts = self._function, []
+        if isinstance(self._settings.transform, str):
+            with suppress(TypeError, OSError):
+                file = self._settings.transform.rpartition(":")[0]
+                return [
+                    self._settings.transform,
+                    Path(file if file.endswith(".py") else inspect.getfile(function)).read_text("latin-1"),
+                ]
+        if inspect.isfunction(function):
+            with suppress(OSError):
+                parts.append(inspect.getsource(function))
+            constants = [value for value in function.__code__.co_consts if not inspect.iscode(value)]
+            captured = inspect.getclosurevars(function)
+            values = [constants, function.__defaults__, captured.nonlocals, captured.globals]
+            return [*parts, function.__code__.co_code.hex(), function.__code__.co_names, repr(values)]
+        return [repr(function)]

@@ -1,0 +1,179 @@
+"""Assembles a `prep` run: inputs and a tokenizer in, a corpus out."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from data_prep import store
+from data_prep.assembly import assemble
+from data_prep.console import notice, progress
+from data_prep.corpus import Corpus
+from data_prep.counts import check_bad_share
+from data_prep.documents import Cleaner
+from data_prep.errors import UserError
+from data_prep.plan import Part, Task, plan_parts
+from data_prep.settings import Settings
+from data_prep.sharding import ShardMaker
+from data_prep.sources.discovery import Found, Inputs, discover, identity
+from data_prep.splitting import Splitter
+from data_prep.tokenizing.encoder import Disagreement, Encoder
+from data_prep.tokenizing.loading import find_framing, load_tokenizer
+from data_prep.workspace import Workspace, check_out_folder
+
+# Raise it when the same inputs and settings come to give other shards, so that unfinished work is not mixed.
+RECIPE_VERSION = 1
+# These change no shard, or enter the recipe by their effect and not by their spelling.
+_NOT_IN_RECIPE = {"overwrite", "on_error", "max_bad_share", "transform", "validation_files", "text_field"}
+_NOT_IN_RECIPE |= {"opening", "separator", "closing", "validation", "shard_mb"}
+
+
+def prepare(
+    inputs: Inputs,
+    *,
+    tokenizer: Any,
+    out: str | os.PathLike[str],
+    block_size: int = 512,
+    text_field: str | Sequence[str] | None = None,
+    validation: float = 0.01,
+    **options: Any,
+) -> Corpus:
+    """Tokenizes files, folders or globs into a corpus at `out`, as `prep` does, and opens it.
+
+    `tokenizer` is a hub name, a folder or a loaded tokenizer. `options` are the command's other flags with
+    underscores, such as `deduplicate=True`. Calling it again continues unfinished work, or does nothing.
+    """
+    settings = Settings(block_size=block_size, text_field=text_field, validation=validation, **options)
+    return Preparation(inputs, tokenizer, Path(out), settings).run()
+
+
+class Preparation:
+    """Creating one checks everything that can be checked without reading the text, and writes nothing."""
+
+    def __init__(self, inputs: Inputs, tokenizer: Any, out: Path, settings: Settings) -> None:
+        self.out, self.settings = out, settings
+        with _writing(out):
+            check_out_folder(out)
+        self.found, self.parts = _plan(inputs, out, settings)
+        self.cleaner = Cleaner(settings)
+        self.tokenizer = load_tokenizer(tokenizer)
+        self.framing = find_framing(self.tokenizer, settings.opening, settings.separator, settings.closing)
+        self.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
+        self.encoder = Encoder(self.tokenizer, settings.parse_special_tokens)
+        self.workspace = Workspace(out, self._recipe(), store.ids_dtype(self.vocab_size))
+
+    def run(self, only_finish: bool = False) -> Corpus:
+        with _writing(self.out):
+            if not self._is_up_to_date():
+                with self.workspace.opened(shared=False):
+                    if not only_finish and not self.workspace.is_assembled:
+                        if self.workspace.discard_other_recipes():
+                            notice(f"Starting over: the unfinished work in {self.out} had other inputs or settings.")
+                        self._make_shards(Task())
+                    self._finish()
+                self.workspace.remove()
+        corpus = Corpus(self.out)
+        if (self.settings.validation or self.settings.validation_files) and not corpus.blocks("validation"):
+            notice(
+                f"The validation split has {corpus.counts['validation']['tokens']:,} tokens, too few for one block of "
+                f"{corpus.block_size}, so nothing can be evaluated. Raise --validation or lower --block-size."
+            )
+        return corpus
+
+    def run_task(self, task: Task) -> None:
+        if self.settings.deduplicate and task.count > 1:
+            raise UserError("--deduplicate needs one process to see every document. Drop it, or drop --shard.")
+        with _writing(self.out):
+            if not self._is_up_to_date():
+                with self.workspace.opened(shared=True):
+                    self._make_shards(task)
+
+    def _recipe(self) -> str:
+        settings = self.settings
+        plain = {f.name: getattr(settings, f.name) for f in fields(settings) if f.name not in _NOT_IN_RECIPE}
+        stamps = [[part.is_validation, [source.stamp for source in part.sources]] for part in self.parts]
+        sizes = [float(settings.validation), float(settings.shard_mb)]
+        code = [RECIPE_VERSION, self.encoder.fingerprint, self.cleaner.fingerprint]
+        return store.digest([plain, stamps, sizes, code, settings.text_fields, asdict(self.framing)])
+
+    def _is_up_to_date(self) -> bool:
+        """Refuses to replace a finished corpus without --overwrite."""
+        if self.settings.overwrite or not (self.out / store.MANIFEST).exists():
+            return False
+        manifest = store.read_manifest(self.out)
+        if manifest["recipe"] != self.workspace.folder.name:
+            raise UserError(
+                f"{self.out} holds a corpus made from other inputs, settings or tokenizer, or the input files have "
+                "changed since. Pass --overwrite to replace it, or choose another --out."
+            )
+        check_bad_share(manifest["counts"], self.settings)
+        if self.workspace.folder.exists() and not (self.workspace.folder / store.SHARDS).exists():
+            self.workspace.remove()  # killed between publishing and tidying up
+        notice(f"{self.out} is up to date.")
+        return True
+
+    def _make_shards(self, task: Task) -> None:
+        if self.workspace.distrust_marker.exists():
+            self.encoder.distrust()
+        if any(self.workspace.folder.glob("receipts/*.json")) and task.count == 1:
+            notice(f"Continuing from the finished shards in {self.out}.")
+        settings, splitter = self.settings, Splitter(self.settings)
+        maker = ShardMaker(
+            settings, self.cleaner, splitter, self.encoder, self.workspace, self.vocab_size, self.framing.separator
+        )
+        turns = task.turns(self.parts, settings.shard_mb * 1e6)
+        mine = [part for part in self.parts if part.index in turns]
+        by_group = settings.validation_group and settings.validation
+        if mine and (scanned := [part for part in self.parts if part.is_validation or by_group]):
+            with progress("Finding validation documents", _size(scanned)) as advance:
+                for part in scanned:
+                    maker.hold_out(part, advance)
+        try:
+            with progress(f"Tokenizing with {self.encoder.name}", _size(mine)) as advance:
+                for part in mine:
+                    maker.make(part, *turns[part.index], advance)
+        except Disagreement:
+            notice(f"{self.encoder.name} failed a spot check against AutoTokenizer. Encoding its shards again.")
+            self.workspace.distrust_marker.touch()
+            self._make_shards(task)
+
+    def _finish(self) -> None:
+        if not self.workspace.is_assembled:
+            by_part = [self.workspace.receipts(part.index) for part in self.parts]
+            if missing := by_part.count(None):
+                raise UserError(
+                    f"{self.out} cannot be finished: {missing} of {len(by_part)} parts of the input lack shards. Run "
+                    "every --shard task with the same inputs and flags, or drop --finish to make the rest here."
+                )
+            receipts = [receipt for part in by_part for receipt in part or []]
+            assemble(self.workspace, receipts, self.found, self.tokenizer, self.framing, self.settings)
+        self.workspace.publish()
+
+
+def _plan(inputs: Inputs, out: Path, settings: Settings) -> tuple[Found, list[Part]]:
+    train = discover(inputs, settings.read_options, out)
+    held = discover(settings.validation_files, settings.read_options, out) if settings.validation_files else Found()
+    held_names = set(map(identity, held.sources))
+    sources = [source for source in train.sources if identity(source) not in held_names]
+    if not sources:
+        raise UserError("Every input is also among --validation-files, so nothing is left to train on.")
+    found = Found(sources + held.sources, train.skipped | held.skipped)
+    return found, plan_parts(sources, held.sources, settings.shard_mb * 1e6)
+
+
+def _size(parts: list[Part]) -> int | None:
+    is_known = all(source.size is not None for part in parts for source in part.sources)
+    return sum(part.size for part in parts) if is_known else None
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {out}: {error.strerror or error}. Mend that and run the same command again; "
+            "finished shards are kept."
+        ) from None

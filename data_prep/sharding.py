@@ -1,0 +1,146 @@
+"""Turn one part of the inputs into shards.
+
+This thread reads and cleans while another encodes (on all cores, outside the GIL) and writes. With threads and not
+processes, `prepare` works from any script or notebook, and the user's function need not be picklable.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from data_prep import store
+from data_prep.counts import Tally
+from data_prep.documents import Cleaner, Document, read_documents
+from data_prep.plan import Part
+from data_prep.settings import Settings
+from data_prep.sources.record import Advance
+from data_prep.splitting import Splitter, content_hash
+from data_prep.tokenizing.encoder import Encoder
+from data_prep.workspace import Workspace
+
+BATCH_CHARS = 1 << 20
+DOCUMENT_OVERHEAD = 50  # in characters, so that a batch or shard of tiny documents is bounded too
+BATCHES_IN_FLIGHT = 3
+
+
+@dataclass
+class ShardMaker:
+    settings: Settings
+    cleaner: Cleaner
+    splitter: Splitter
+    encoder: Encoder
+    workspace: Workspace
+    vocab_size: int
+    separator: int
+
+    def hold_out(self, part: Part, advance: Advance) -> None:
+        """Notes the part's validation documents, so that their copies stay out of training."""
+        for document in self._documents(part, advance):
+            if part.is_validation or (document.group and self.splitter.is_held_out(content_hash(document.group))):
+                self.cleaner.clean(document)
+                if not document.dropped:
+                    self.splitter.held_out.add(content_hash(document.text))
+
+    def make(self, part: Part, turn: int, sharing: int, advance: Advance) -> None:
+        """Writes those of the part's shards that are this task's and not yet finished."""
+        if receipts := self.workspace.receipts(part.index):
+            for number in range(len(receipts)):
+                self._recall_hashes(part, number)
+            advance(part.size)
+            return
+        cutter = _Cutter(self._documents(part, advance), self.settings.shard_mb * 1e6)
+        number = 0
+        while number == 0 or not cutter.is_exhausted:
+            if number % sharing == turn and not self.workspace.receipt(part.index, number):
+                self._write(part, number, cutter)
+            else:
+                deque(cutter.next_shard(), maxlen=0)
+                self._recall_hashes(part, number)
+            number += 1
+
+    def _documents(self, part: Part, advance: Advance) -> Iterator[Document]:
+        for source in part.sources:
+            yield from read_documents(source, self.settings, advance, self.settings.validation_group)
+
+    def _recall_hashes(self, part: Part, number: int) -> None:
+        if self.settings.deduplicate:
+            data = self.workspace.receipt_path(part.index, number, ".hashes").read_bytes()
+            self.splitter.seen.update(data[start : start + 16] for start in range(0, len(data), 16))
+
+    def _write(self, part: Part, number: int, cutter: "_Cutter") -> None:
+        folder = self.workspace.folder / store.SHARDS
+        writers = [
+            store.ShardWriter(folder / f"{split}-{part.index:05d}-{number:04d}", self.vocab_size, self.separator)
+            for split in store.SPLITS
+        ]
+        tally, hashes, tokenless = Tally(), bytearray(), 0
+        with ThreadPoolExecutor(1) as pool:
+            pending: deque[Future[int]] = deque()
+            for split, texts in self._batches(cutter.next_shard(), part, tally, hashes):
+                pending.append(pool.submit(self._encode_into, writers[split], texts))
+                if len(pending) >= BATCHES_IN_FLIGHT:
+                    tokenless += pending.popleft().result()
+            tokenless += sum(future.result() for future in pending)
+        if tokenless:
+            tally.dropped["no tokens"] = tokenless
+        if self.settings.deduplicate:
+            store.write_atomically(self.workspace.receipt_path(part.index, number, ".hashes"), bytes(hashes))
+        token_counts = np.stack([writer.token_counts for writer in writers])
+        store.write_array(self.workspace.receipt_path(part.index, number, ".npy.gz"), token_counts)
+        receipt = {
+            "splits": {split: writer.finish() for split, writer in zip(store.SPLITS, writers, strict=True)},
+            "tally": tally.as_json(),
+            "fast": self.encoder.is_fast,
+            "is_last": cutter.is_exhausted,
+        }
+        store.write_json(self.workspace.receipt_path(part.index, number), receipt)
+
+    def _batches(
+        self, documents: Iterator[Document], part: Part, tally: Tally, hashes: bytearray
+    ) -> Iterator[tuple[int, list[str]]]:
+        """(index of the split, texts). Counts every document, and keeps the hashes that deduplication needs."""
+        batches: list[list[str]] = [[], []]
+        sizes = [0, 0]
+        for document in documents:
+            self.cleaner.clean(document)
+            if not document.dropped:
+                split, key = self.splitter.assign(document, part.is_validation)
+            tally.count(document)
+            if document.dropped:
+                continue
+            if self.settings.deduplicate:
+                hashes += key
+            batches[split].append(document.text)
+            sizes[split] += len(document.text) + DOCUMENT_OVERHEAD
+            if sizes[split] >= BATCH_CHARS:
+                yield split, batches[split]
+                batches[split], sizes[split] = [], 0
+        yield from ((split, texts) for split, texts in enumerate(batches) if texts)
+
+    def _encode_into(self, writer: store.ShardWriter, texts: list[str]) -> int:
+        """Returns how many of the texts had no tokens."""
+        ids, lengths = self.encoder.encode(texts)
+        writer.add(ids, lengths[lengths > 0])
+        return int((lengths == 0).sum())
+
+
+class _Cutter:
+    """Cuts documents into shards by their size as read, so that finding the cuts needs no cleaning or encoding."""
+
+    def __init__(self, documents: Iterator[Document], shard_chars: float) -> None:
+        self._documents, self._shard_chars = documents, shard_chars
+        self._next = next(documents, None)
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._next is None
+
+    def next_shard(self) -> Iterator[Document]:
+        size = 0
+        while self._next is not None and size < self._shard_chars:
+            size += len(self._next.text) + DOCUMENT_OVERHEAD
+            yield self._next
+            self._next = next(self._documents, None)

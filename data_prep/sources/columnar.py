@@ -1,0 +1,90 @@
+"""Parquet and Arrow files, a batch of rows at a time."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+from data_prep.errors import UserError
+from data_prep.sources.compression import byte_chunks, is_compressed
+from data_prep.sources.record import Advance, ReadOptions, Record
+
+BATCH_ROWS = 256
+
+
+class Row(Mapping[str, Any]):
+    """Converts a cell only when asked, since an unused column may hold what Python cannot represent."""
+
+    def __init__(self, columns: dict[str, Any], index: int) -> None:
+        self._columns, self._index = columns, index
+
+    def __getitem__(self, name: str) -> Any:
+        cell = self._columns[name][self._index]
+        try:
+            return cell.as_py()
+        except UnicodeDecodeError as error:
+            return error.object
+        except (ValueError, OverflowError, KeyError):
+            return cell
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+
+def rows(source: str, batches: Iterator[Any]) -> Iterator[Record]:
+    number = 0
+    for batch in batches:
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for index in range(batch.num_rows):
+            number += 1
+            yield Record(source, number, Row(columns, index), unit="row")
+
+
+def read(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]:
+    import pyarrow
+
+    try:
+        with ExitStack() as stack:
+            file: IO[bytes]
+            if is_compressed(path):  # both formats need to seek
+                file = stack.enter_context(tempfile.TemporaryFile())
+                file.writelines(byte_chunks(path))
+            else:
+                file = stack.enter_context(path.open("rb"))
+            yield from rows(str(path), _batches(file, options, advance, path.stat().st_size))
+    except (pyarrow.ArrowException, OSError, EOFError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+        raise UserError(f"{path} is cut off, damaged or not a {options.format} file. Copy or write it again.") from None
+
+
+def _batches(file: IO[bytes], options: ReadOptions, advance: Advance, size: int) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
+
+    file.seek(0)
+    if options.format == "parquet":
+        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+        for batch in table.iter_batches(BATCH_ROWS, use_threads=False):
+            advance(size * batch.num_rows // table.metadata.num_rows)
+            yield batch
+        return
+    if file.read(6) == b"ARROW1":
+        reader = ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        file.seek(-8, 2)
+        if file.read() != b"\xff\xff\xff\xff\0\0\0\0":  # pyarrow accepts a stream that was cut between batches
+            raise EOFError
+        file.seek(0)
+        batches = ipc.open_stream(file)
+    for batch in batches:
+        advance(step := min(size, batch.nbytes))
+        size -= step
+        yield batch

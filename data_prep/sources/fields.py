@@ -1,0 +1,127 @@
+"""Find fields in records: in any letter case, nested with dots, with the candidates listed when that fails."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+from data_prep.errors import UserError
+from data_prep.sources.decoding import find_bad_character
+from data_prep.sources.record import MAX_RECORD_CHARS, TOO_LARGE, BadRecord, Record
+
+MISSING: Any = object()
+_PROSE = re.compile(r"[^\W\d_]{2}\W*\s+\W*[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{4}")  # the latter scripts use no spaces
+
+
+def simplify(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def is_name(name: str) -> bool:
+    """False for what looks like data, which a message must not show."""
+    return len(name) <= 64 and len(name.split()) <= 5 and not re.search(r"\s.*[.!?]$|[。\n]", name)
+
+
+def lookup(fields: Any, name: str) -> Any:
+    """The value at `a.b.c`, or MISSING. In a list, a number picks an item and a name is looked up in every item."""
+    if isinstance(fields, list):
+        first, _, rest = name.partition(".")
+        if first.isdecimal():
+            item = fields[int(first)] if int(first) < len(fields) else MISSING
+            return lookup(item, rest) if rest else item
+        found = [value for item in fields if (value := lookup(item, name)) is not MISSING]
+        return found if found or not fields else MISSING
+    if not isinstance(fields, dict | Mapping):
+        return None if fields is None else MISSING
+    if name in fields:
+        return fields[name]
+    keys = [key for key in fields if simplify(key) == simplify(name)]
+    if keys:
+        return fields[keys[0]] if len(keys) == 1 else MISSING
+    first, _, rest = name.partition(".")
+    return lookup(lookup(fields, first), rest) if rest else MISSING
+
+
+def value_of(record: Record, name: str) -> Any:
+    if record.problem:
+        raise BadRecord(record.place, record.problem)
+    value = lookup(record.fields, name)
+    if value is MISSING:
+        raise BadRecord(record.place, f"the record has no field '{name}' (it has: {_listed(field_names([record]))})")
+    return value
+
+
+def text_of(record: Record, name: str) -> str:
+    """The field as valid text. Null is empty, and the strings of a list are joined by line ends."""
+    value = value_of(record, name)
+    text = value if type(value) is str else _as_text(value, record, name)
+    if len(text) > MAX_RECORD_CHARS:
+        raise BadRecord(record.place, TOO_LARGE)
+    if bad := find_bad_character(text):
+        raise BadRecord(record.place, bad[1])
+    return text
+
+
+def _as_text(value: Any, record: Record, name: str) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "blocktrain")
+    if isinstance(value, list):
+        return "\n".join(_as_text(item, record, name) for item in value)
+    if isinstance(value, Mapping):
+        inner = _listed([f"{name}.{key}" for key in value])
+        raise BadRecord(record.place, f"the field '{name}' holds an object, not text; name one of: {inner}")
+    kind = "a number" if isinstance(value, Number) and not isinstance(value, bool) else f"a {type(value).__name__}"
+    raise BadRecord(record.place, f"the field '{name}' holds {kind}, not text")
+
+
+def field_names(sample: Sequence[Record]) -> list[str]:
+    return list(dict.fromkeys(name for record in sample for name, _ in _leaves(record.fields)))
+
+
+def require_field(sample: Sequence[Record], name: str, flag: str) -> None:
+    """Refuses a name that none of a file's first records has."""
+    if all(lookup(record.fields, name) is MISSING for record in sample):
+        raise UserError(
+            f"{sample[0].source} has no field '{name}'. Give {flag} one of: {_listed(field_names(sample))}."
+        )
+
+
+def find_text_field(sample: Sequence[Record], flag: str = "--text-field") -> str:
+    """The field called `text`, else the only one that holds strings, else the only one that holds prose."""
+    if any(isinstance(lookup(record.fields, "text"), str | bytes) for record in sample):
+        return "text"
+    is_prose: dict[str, bool] = {}
+    spelling: dict[str, str] = {}
+    for record in sample:
+        for name, value in _leaves(record.fields):
+            if isinstance(value, str):
+                name = spelling.setdefault(simplify(name), name)
+                is_prose[name] = is_prose.get(name) or bool(_PROSE.search(value[:1000]))
+    candidates = [name for name in is_prose if is_prose[name]] or list(is_prose)
+    if len(candidates) == 1 and is_name(candidates[0]):
+        return candidates[0]
+    source = sample[0].source
+    if not candidates:
+        raise UserError(f"{source} has no field that holds text (it has: {_listed(field_names(sample))}).")
+    raise UserError(
+        f"{source}: the text could be in any of these fields: {_listed(list(is_prose))}. Choose with {flag}."
+    )
+
+
+def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key in value:
+            yield from _leaves(value[key], f"{name}.{key}" if name else key)
+    elif isinstance(value, list) and value:
+        for item in value[:10]:
+            yield from _leaves(item, name)
+    else:
+        yield name, value
+
+
+def _listed(names: list[str], limit: int = 30) -> str:
+    shown = [name for name in names if is_name(name) and name.isprintable()][:limit]
+    hidden = [f"{len(names) - len(shown)} not shown"] if len(shown) < len(names) else []
+    return ", ".join(shown + hidden) or "no fields"

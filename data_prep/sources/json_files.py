@@ -1,0 +1,163 @@
+"""JSON Lines, JSON arrays, and objects spread over several lines, whatever the file's extension says."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from data_prep.errors import UserError
+from data_prep.sources.decoding import BOM, split_lines, text_chunks
+from data_prep.sources.record import MAX_RECORD_CHARS, TOO_LARGE, Advance, ReadOptions, Record
+
+MAX_DEPTH = 200
+TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels; flatten it"
+_WRAPPERS = {"data", "records", "rows", "items", "documents", "examples", "results"}
+_GAP = re.compile(rf"[\s{BOM}\x1a]*")
+# Raw tabs in strings are common and harmless; int() refuses over 4,300 digits.
+_DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits) if len(digits) < 99 else Decimal(digits))
+
+
+def read(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]:
+    chunks = text_chunks(path, options.encoding, advance)
+    head = ""
+    while len(head) < 1 << 16 and (chunk := next(chunks, None)) is not None:
+        head += chunk
+    reader = _lines if _is_line_by_line(head.strip()) else _values
+    return reader(str(path), chain([head], chunks))
+
+
+def _is_line_by_line(head: str) -> bool:
+    first, _, rest = head.partition("\n")
+    if first.startswith("["):
+        return False
+    if not first.startswith("{"):
+        return True
+    if not rest:  # one line so far: a wrapper around the records, or a long first record
+        return not re.match(rf'\{{\s*"({"|".join(_WRAPPERS)})"\s*:\s*\[', first) and len(first) > 60_000
+    return rest.lstrip().startswith("{") and not first.rstrip().endswith("[")
+
+
+def _lines(source: str, chunks: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(split_lines(chunks), 1):
+        if line is None:
+            yield Record(source, number, {}, TOO_LARGE)
+        elif line := line.strip(f" \t{BOM}\x1a\xa0"):
+            try:
+                value, end = _DECODER.raw_decode(line)
+                if end < len(line) and line[end:] != ",":
+                    raise json.JSONDecodeError("Extra data", line, end)
+                yield _record(source, number, value)
+            except json.JSONDecodeError as error:
+                yield Record(source, number, {}, _invalid(error, error.colno))
+            except RecursionError:
+                yield Record(source, number, {}, TOO_DEEP)
+
+
+def _invalid(error: json.JSONDecodeError, column: int | None = None) -> str:
+    return f"not valid JSON ({error.msg.removesuffix(' at')}{f' at column {column}' if column else ''})"
+
+
+def _record(source: str, number: int, value: Any) -> Record:
+    if isinstance(value, str):
+        return Record(source, number, {"text": value})
+    if not isinstance(value, dict):
+        return Record(source, number, {}, "the record is neither a JSON object nor a string")
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (item for outer in level for item in (outer.values() if type(outer) is dict else outer))
+        if not (level := [item for item in inner if type(item) in (dict, list)]):
+            return Record(source, number, value)
+    return Record(source, number, {}, TOO_DEEP)
+
+
+def _values(source: str, chunks: Iterator[str]) -> Iterator[Record]:
+    scanner = _Scanner(source, chunks)
+    alone = True
+    while next_character := scanner.peek():
+        if next_character == "[":
+            yield from scanner.array()
+        else:
+            line, value = scanner.line, scanner.value()
+            if alone and not scanner.peek() and (wrapped := _wrapped(value)):
+                for number, item in enumerate(wrapped, 1):
+                    record = _record(source, number, item)
+                    record.unit = "item"
+                    yield record
+            else:
+                yield _record(source, line, value)
+        alone = False
+
+
+def _wrapped(value: Any) -> list[Any] | None:
+    """The records of a file like {"version": 1, "data": [...]}."""
+    if not isinstance(value, dict) or "text" in map(str.lower, value):
+        return None
+    lists = [item for key, item in value.items() if key.lower() in _WRAPPERS and isinstance(item, list)]
+    return lists[0] if len(lists) == 1 else None
+
+
+class _Scanner:
+    """Decodes one value at a time, so that an array of any length takes bounded memory."""
+
+    def __init__(self, source: str, chunks: Iterator[str]) -> None:
+        self.source, self.chunks = source, chunks
+        self.text, self.index, self.line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not blank, or nothing at the end of the file."""
+        while True:
+            gap = _GAP.match(self.text, self.index)
+            self._move(gap.end() if gap else self.index)
+            if self.index < len(self.text) or not self._read_more():
+                return self.text[self.index : self.index + 1]
+
+    def array(self) -> Iterator[Record]:
+        self.index += 1
+        while self.peek() != "]":
+            yield _record(self.source, self.line, self.value())
+            if self.peek() == ",":
+                self.index += 1
+            elif self.peek() != "]":
+                raise self._error("the JSON array is cut off or lacks a comma")
+        self.index += 1
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.index)
+            except RecursionError:
+                raise self._error(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                may_be_partial = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                if may_be_partial and len(self.text) - self.index > MAX_RECORD_CHARS:
+                    raise self._error(f"{TOO_LARGE}, or save the records as JSON Lines") from None
+                if may_be_partial and self._read_more():
+                    continue
+                self._move(error.pos)
+                raise self._error(_invalid(error)) from None
+            if end - self.index > MAX_RECORD_CHARS:
+                raise self._error(TOO_LARGE)
+            if end < len(self.text) - 16 or not self._read_more():  # a number may go on in the next chunk
+                self._move(end)
+                return value
+
+    def _move(self, index: int) -> None:
+        self.line += self.text.count("\n", self.index, index)
+        self.index = index
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that retrying a long value takes linear time."""
+        pieces, wanted = [], len(self.text) - self.index
+        for chunk in filter(None, self.chunks):
+            pieces.append(chunk)
+            if (wanted := wanted - len(chunk)) < 0:
+                break
+        if pieces:
+            self.text, self.index = self.text[self.index :] + "".join(pieces), 0
+        return bool(pieces)
+
+    def _error(self, problem: str) -> UserError:
+        return UserError(f"{self.source}, line {self.line}: {problem}. Mend the file: nothing after this can be read.")

@@ -1,0 +1,58 @@
+"""What every reader takes and yields."""
+
+import codecs
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from data_prep.errors import UserError
+
+MAX_RECORD_CHARS = 32_000_000
+TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARS:,} characters; split it"
+FORMATS = ("text", "json", "csv", "tsv", "unquoted-tsv", "parquet", "arrow")
+TEXT_UNITS = ("passage", "file", "paragraph", "line")
+
+Advance = Callable[[int], None]  # told how many bytes of the file on disk were just consumed
+
+
+@dataclass(slots=True)
+class Record:
+    """One row, object or stretch of plain text. An unreadable one has a `problem` and no fields."""
+
+    source: str
+    number: int
+    fields: Mapping[str, Any]
+    problem: str | None = None
+    unit: str = "line"
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}, {self.unit} {self.number}"
+
+
+class BadRecord(UserError):
+    """A fault in one record, after which reading can go on."""
+
+    def __init__(self, place: str, problem: str) -> None:
+        super().__init__(f"{place}: {problem}.")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    format: str | None = None
+    encoding: str | None = None
+    document: str = "passage"
+    columns: tuple[str, ...] = ()  # fields that the caller will ask for: they help to find a table's header
+
+    def __post_init__(self) -> None:
+        require_choice("--format", self.format, FORMATS)
+        require_choice("--document", self.document, TEXT_UNITS)
+        try:
+            codecs.decode(b"", self.encoding or "utf-8").encode()
+        except (LookupError, AttributeError):
+            raise UserError(f"--encoding {self.encoding} is unknown. Use a name such as cp1252 or gb18030.") from None
+
+
+def require_choice(flag: str, value: str | None, choices: tuple[str, ...]) -> None:
+    if value is not None and value not in choices:
+        raise UserError(f"{flag} cannot be '{value}'. Choose from: {', '.join(choices)}.")

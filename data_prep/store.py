@@ -1,0 +1,158 @@
+"""The corpus format on disk, as docs/corpus-format.md describes it."""
+
+import gzip
+import hashlib
+import io
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from data_prep.errors import UserError
+
+FORMAT = "blocktrain-corpus"
+VERSION = 1
+SPLITS = ("train", "validation")
+MANIFEST = "manifest.json"
+SHARDS = "shards"
+TOKENIZER = "tokenizer"
+TOKEN_COUNTS = "token_counts.npy.gz"
+UNFINISHED = "prep-unfinished"
+ENDS_DTYPE = "<u8"
+
+
+@dataclass(frozen=True)
+class Framing:
+    """`separator` follows each stored document. `opening` and `closing` are added to each block on reading."""
+
+    opening: int | None
+    separator: int
+    closing: int | None
+
+    @property
+    def added(self) -> int:
+        return (self.opening is not None) + (self.closing is not None)
+
+
+def ids_dtype(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 1 << 16 else "<u4"
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=1).encode() + b"\n")
+
+
+def write_array(path: Path, array: np.ndarray) -> None:
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    write_atomically(path, gzip.compress(buffer.getvalue(), compresslevel=1, mtime=0))
+
+
+def read_array(path: Path) -> np.ndarray:
+    return np.load(io.BytesIO(gzip.decompress(path.read_bytes())))
+
+
+class ShardWriter:
+    """Appends documents to one split's pair of files."""
+
+    def __init__(self, stem: Path, vocab_size: int, separator: int) -> None:
+        self._stem, self._dtype, self._separator = stem, ids_dtype(vocab_size), separator
+        self._hashes = {".ids": xxhash.xxh3_128(), ".ends": xxhash.xxh3_128()}
+        self.tokens = self.documents = 0
+        self.token_counts = np.zeros(vocab_size, "<i8")
+        for suffix in self._hashes:
+            stem.with_suffix(suffix).unlink(missing_ok=True)
+
+    def add(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        """`ids` holds the documents end to end, without separators."""
+        if not len(lengths):
+            return
+        stream = np.insert(ids.astype(self._dtype), np.cumsum(lengths), self._separator)
+        ends = (np.cumsum(lengths + 1) + self.tokens).astype(ENDS_DTYPE)
+        self.token_counts += np.bincount(stream, minlength=len(self.token_counts))
+        for suffix, array in ((".ids", stream), (".ends", ends)):
+            self._hashes[suffix].update(array.data)
+            with self._stem.with_suffix(suffix).open("ab") as file:
+                file.write(array.data)
+        self.tokens += len(stream)
+        self.documents += len(lengths)
+
+    def finish(self) -> dict[str, Any] | None:
+        """The shard's entry in the manifest, or None if it is empty."""
+        if not self.documents:
+            return None
+        hashes = {suffix[1:]: state.hexdigest() for suffix, state in self._hashes.items()}
+        # With the content in the name, a reader of a corpus that is then replaced fails and never reads other ids.
+        name = f"{self._stem.name}-{digest(hashes)[:8]}"
+        for suffix in self._hashes:
+            with self._stem.with_suffix(suffix).open("ab") as file:
+                os.fsync(file.fileno())
+            self._stem.with_suffix(suffix).replace(self._stem.with_name(name + suffix))
+        return {"name": name, "tokens": self.tokens, "documents": self.documents, "xxh3_128": hashes}
+
+
+def shard_files(folder: Path, shard: dict[str, Any], dtype: str) -> dict[Path, int]:
+    """A shard's files and their sizes in bytes."""
+    stem = folder / SHARDS / shard["name"]
+    return {
+        stem.with_suffix(".ids"): shard["tokens"] * np.dtype(dtype).itemsize,
+        stem.with_suffix(".ends"): shard["documents"] * np.dtype(ENDS_DTYPE).itemsize,
+    }
+
+
+def is_corpus(folder: Path) -> bool:
+    """Whether `prep` wrote this folder, whatever state it is in."""
+    try:
+        return (folder / TOKEN_COUNTS).exists() or FORMAT.encode() in (folder / MANIFEST).read_bytes()[:100]
+    except OSError:
+        return False
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The manifest of a finished corpus whose files all have the right size."""
+    if not folder.exists():
+        raise UserError(f"The corpus {folder} does not exist. Check the path, or make it with `prep`.")
+    if not (folder / MANIFEST).exists() and (folder / UNFINISHED).exists():
+        raise UserError(f"The corpus {folder} is unfinished. Run the same `prep` command again to complete it.")
+    if not is_corpus(folder):
+        raise UserError(f"{folder} is not a corpus. Make one with `prep INPUT --tokenizer NAME --out FOLDER`.")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["version"] > VERSION:
+            raise UserError(
+                f"The corpus {folder} has format {manifest['version']}, and this release reads up to {VERSION}. "
+                "Upgrade blocktrain."
+            )
+        sizes = {folder / name: size for name, size in manifest["files"].items()}
+        for split in SPLITS:
+            for shard in manifest["splits"][split]:
+                sizes |= shard_files(folder, shard, manifest["dtype"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise damaged(folder, f"{MANIFEST} cannot be read") from None
+    for path, size in sizes.items():
+        if not path.is_file():
+            raise damaged(folder, f"{path.relative_to(folder)} is missing")
+        if (found := path.stat().st_size) != size:
+            raise damaged(folder, f"{path.relative_to(folder)} has {found:,} bytes, not {size:,}")
+    return manifest
+
+
+def damaged(folder: Path, cause: str) -> UserError:
+    return UserError(f"The corpus {folder} is damaged: {cause}. Copy it again, or remake it with `prep --overwrite`.")

@@ -1,0 +1,101 @@
+"""The output folder while `prep` works on it.
+
+Work goes to OUT/prep-unfinished/RECIPE/, where RECIPE is a hash of inputs, tokenizer and settings. So only the same
+job continues it, and a corpus that is being replaced stays whole until the new one is.
+"""
+
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from data_prep import store
+from data_prep.errors import UserError
+
+
+def check_out_folder(out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise UserError(f"--out {out} is a file. Name a new or empty folder.")
+    if out.exists() and any(out.iterdir()) and not (out / store.UNFINISHED).exists() and not store.is_corpus(out):
+        raise UserError(f"--out {out} holds something other than a corpus. Name a new or empty folder.")
+
+
+class Workspace:
+    def __init__(self, out: Path, recipe: str, dtype: str) -> None:
+        self.out, self._dtype = out, dtype
+        self.root = out / store.UNFINISHED
+        self.folder = self.root / recipe
+        self.distrust_marker = self.folder / "fast-back-end-disagreed"
+
+    @contextmanager
+    def opened(self, shared: bool) -> Iterator[None]:
+        """Keeps other runs out, except the tasks of one job array. A failure with nothing to keep leaves no trace."""
+        is_new = not self.out.exists()
+        self.root.mkdir(parents=True, exist_ok=True)
+        with (self.root / "lock").open("a+") as lock:
+            try:
+                fcntl.flock(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"Another `prep` is writing to {self.out}. Wait for it to end.") from None
+            except OSError:
+                pass  # some cluster file systems have no locks
+            for name in (store.SHARDS, "receipts"):
+                (self.folder / name).mkdir(parents=True, exist_ok=True)
+            try:
+                yield
+            except UserError:
+                if not shared and not any(self.root.glob("*/receipts/*.json")):
+                    shutil.rmtree(self.out if is_new else self.root, ignore_errors=True)
+                raise
+
+    def receipt_path(self, part: int, number: int, suffix: str = ".json") -> Path:
+        return self.folder / "receipts" / f"{part:05d}-{number:04d}{suffix}"
+
+    def receipt(self, part: int, number: int) -> dict[str, Any] | None:
+        """Written once a shard is whole. None if the shard is still to be made."""
+        with suppress(FileNotFoundError):
+            receipt = json.loads(self.receipt_path(part, number).read_bytes())
+            shards = filter(None, receipt["splits"].values())
+            files = [item for shard in shards for item in store.shard_files(self.folder, shard, self._dtype).items()]
+            is_suspect = receipt["fast"] and self.distrust_marker.exists()
+            if not is_suspect and all(path.stat().st_size == size for path, size in files):
+                return {**receipt, "part": part, "number": number}
+        return None
+
+    def receipts(self, part: int) -> list[dict[str, Any]] | None:
+        """All of a part's receipts, or None if any is missing."""
+        found: list[dict[str, Any]] = []
+        while receipt := self.receipt(part, len(found)):
+            found.append(receipt)
+            if receipt["is_last"]:
+                return found
+        return None
+
+    def discard_other_recipes(self) -> bool:
+        others = [path for path in self.root.iterdir() if path.is_dir() and path != self.folder]
+        for path in others:
+            shutil.rmtree(path)
+        return bool(others)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder)
+
+    @property
+    def is_assembled(self) -> bool:
+        return (self.folder / store.MANIFEST).exists()
+
+    def publish(self) -> None:
+        """Moves the assembled corpus into place, manifest last. Repeating it after a kill completes it."""
+        (self.out / store.MANIFEST).unlink(missing_ok=True)
+        for name in (store.SHARDS, store.TOKENIZER, store.TOKEN_COUNTS, store.MANIFEST):
+            new, old = self.folder / name, self.out / name
+            if new.is_file() or (new.is_dir() and any(new.iterdir())):
+                if old.is_dir():
+                    shutil.rmtree(old)
+                new.replace(old)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
