@@ -1,0 +1,51 @@
+"""Made-up text, and small helpers that the tests of `data_prep` share."""
+
+import json
+import random
+from pathlib import Path
+
+FIXTURE = Path(__file__).parent.parent / "fixtures" / "corpus-v1"
+TOKENIZER = FIXTURE / "tokenizer"
+
+ANIMALS = {"cat": "purrs", "dog": "barks", "owl": "hoots", "cow": "moos", "frog": "croaks", "bee": "buzzes"}
+COLOURS = ["black", "white", "brown", "grey", "golden", "spotted"]
+PLACES = ["in the barn", "by the river", "on the hill", "under the bridge", "near the mill", "behind the school"]
+TIMES = ["at dawn", "at noon", "all night", "in winter", "every day", "after the rain"]
+
+AWKWARD = [
+    "Plain English, isn't it? I'LL say 3.14159 and 1,000,000.",
+    "   indented\n\n\tcode():  return  x\r\n\r\n  ",
+    "हिन्दी में लिखा हुआ वाक्य। ภาษาไทยไม่มีช่องว่าง Ọjọ́ àìkú ẹ̀kọ́",
+    "漢字とかな、한국어. Ελληνικά ΣΟΦΟΣ, русский, العَرَبِيَّة, עִבְרִית",
+    "e\u0301 vs é, \u0301 alone, ﬃ Ⅻ ㎏ İı ß ẞ \u00a0\u2009\u3000 gaps\u2028here\x85and\x0bthere\x0cand\x1cso",
+    "🧑🏿‍🚀🏳️‍🌈 \u200b\u00ad\ufeff\ufffd \0\x07\x1b[31m \U0010fffd end",
+    'NA null 007 1e5 2024-01-02 TRUE =SUM(A1) "quoted" \\n {}',
+    "w" * 500 + " " * 100 + "!" * 200 + "\n" * 30 + "0" * 64,
+    "|||EMAIL_ADDRESS||| [unused1] ##ing ▁word Ġword",
+]
+
+
+def stories(count, seed=0):
+    """Distinct short documents in which each animal makes its own sound."""
+    pick = random.Random(seed).choice
+
+    def sentence():
+        animal = pick(list(ANIMALS))
+        return f"The {pick(COLOURS)} {animal} {ANIMALS[animal]} {pick(PLACES)} {pick(TIMES)}."
+
+    return [" ".join([f"Day {day}.", *(sentence() for _ in range(pick([2, 3, 5, 8])))]) for day in range(count)]
+
+
+def write_jsonl(path, records):
+    records = [{"text": record} if isinstance(record, str) else record for record in records]
+    path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), "utf-8")
+    return path
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def decoded(corpus, split="train"):
+    tokenizer = corpus.load_tokenizer()
+    return [tokenizer.decode(ids.tolist()) for ids in corpus.documents(split)]
