@@ -1,6 +1,5 @@
 """The last step: finished shards -> counts, tokenizer and manifest."""
 
-import os
 import shutil
 from collections import Counter
 from dataclasses import asdict
@@ -13,7 +12,7 @@ from data_prep.counts import MAX_LISTED, Tally, check_bad_share, describe_drops
 from data_prep.errors import UserError
 from data_prep.settings import Settings
 from data_prep.sources.discovery import Found
-from data_prep.tokenizing.loading import save_tokenizer, vocabulary_fingerprint
+from data_prep.tokenizing.loading import TokenizerSnapshot
 from data_prep.workspace import Workspace
 
 
@@ -21,7 +20,7 @@ def assemble(
     workspace: Workspace,
     receipts: list[dict[str, Any]],
     found: Found,
-    tokenizer: Any,
+    tokenizer: TokenizerSnapshot,
     framing: store.Framing,
     settings: Settings,
 ) -> None:
@@ -31,7 +30,7 @@ def assemble(
     paths = (workspace.receipt_path(receipt["part"], receipt["number"], ".npy.gz") for receipt in receipts)
     token_counts: Any = sum(map(store.read_array, paths))
     counts = _counts(receipts, splits, found, settings.block_size - framing.added)
-    unknown = tokenizer.unk_token_id  # GPT-2's is its separator
+    unknown = tokenizer.unknown_id  # GPT-2's is its separator
     counts["unknown_tokens"] = 0 if unknown in (None, framing.separator) else int(np.sum(token_counts[:, unknown]))
     check_bad_share(counts, settings)
     if not counts["train"]["blocks"]:
@@ -43,26 +42,26 @@ def assemble(
         if path.stem not in names:  # left by a kill, or by a back end that was then distrusted
             path.unlink()
     shutil.rmtree(folder / store.TOKENIZER, ignore_errors=True)
-    save_tokenizer(tokenizer, folder / store.TOKENIZER)
+    files = {folder / store.TOKENIZER / name: data for name, data in tokenizer.files.items()}
+    for path, data in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        store.write_atomically(path, data)
     store.write_array(folder / store.TOKEN_COUNTS, token_counts)
-    files = [folder / store.TOKEN_COUNTS, *sorted(p for p in (folder / store.TOKENIZER).rglob("*") if p.is_file())]
-    for path in files:
-        with path.open("ab") as file:
-            os.fsync(file.fileno())
-    vocabulary = vocabulary_fingerprint(tokenizer)
     content = {split: [shard["xxh3_128"] for shard in shards] for split, shards in splits.items()}
     manifest = {
         "format": store.FORMAT,
         "version": store.VERSION,
-        "fingerprint": store.digest([content, asdict(framing), vocabulary]),
-        "tokenizer_fingerprint": vocabulary,
+        "fingerprint": store.digest([content, asdict(framing), tokenizer.fingerprint]),
+        "tokenizer_fingerprint": tokenizer.fingerprint,
         "recipe": folder.name,
         "block_size": settings.block_size,
-        "vocab_size": token_counts.shape[1],
-        "dtype": store.ids_dtype(token_counts.shape[1]),
+        "vocab_size": tokenizer.vocab_size,
+        "dtype": store.ids_dtype(tokenizer.vocab_size),
         "framing": asdict(framing),
         "counts": counts,
-        "files": {path.relative_to(folder).as_posix(): path.stat().st_size for path in files},
+        "files": {
+            path.relative_to(folder).as_posix(): path.stat().st_size for path in [folder / store.TOKEN_COUNTS, *files]
+        },
         "splits": splits,
     }
     store.write_json(folder / store.MANIFEST, manifest)

@@ -20,7 +20,7 @@ from data_prep.sharding import ShardMaker
 from data_prep.sources.discovery import Found, Inputs, discover, identity
 from data_prep.splitting import Splitter
 from data_prep.tokenizing.encoder import Disagreement, Encoder
-from data_prep.tokenizing.loading import find_framing, load_tokenizer
+from data_prep.tokenizing.loading import TokenizerSnapshot, find_framing, load_tokenizer
 from data_prep.workspace import Workspace, check_out_folder
 
 # Raise it when the same inputs and settings come to give other shards, so that unfinished work is not mixed.
@@ -58,11 +58,11 @@ class Preparation:
             check_out_folder(out)
         self.found, self.parts = _plan(inputs, out, settings)
         self.cleaner = Cleaner(settings)
-        self.tokenizer = load_tokenizer(tokenizer)
-        self.framing = find_framing(self.tokenizer, settings.opening, settings.separator, settings.closing)
-        self.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
-        self.encoder = Encoder(self.tokenizer, settings.parse_special_tokens)
-        self.workspace = Workspace(out, self._recipe(), store.ids_dtype(self.vocab_size))
+        loaded = load_tokenizer(tokenizer)
+        self.tokenizer = TokenizerSnapshot.of(loaded)
+        self.framing = find_framing(loaded, settings.opening, settings.separator, settings.closing)
+        self.encoder = Encoder(loaded, settings.parse_special_tokens)
+        self.workspace = Workspace(out, self._recipe(), store.ids_dtype(self.tokenizer.vocab_size))
 
     def run(self, only_finish: bool = False) -> Corpus:
         with _writing(self.out):
@@ -121,7 +121,13 @@ class Preparation:
             notice(f"Continuing from the finished shards in {self.out}.")
         settings, splitter = self.settings, Splitter(self.settings)
         maker = ShardMaker(
-            settings, self.cleaner, splitter, self.encoder, self.workspace, self.vocab_size, self.framing.separator
+            settings,
+            self.cleaner,
+            splitter,
+            self.encoder,
+            self.workspace,
+            self.tokenizer.vocab_size,
+            self.framing.separator,
         )
         turns = task.turns(self.parts, settings.shard_mb * 1e6)
         mine = [part for part in self.parts if part.index in turns]

@@ -1,6 +1,6 @@
 """Turn one part of the inputs into shards.
 
-This thread reads and cleans while another encodes (on all cores, outside the GIL) and writes. With threads and not
+This thread reads, cleans and writes while others encode, on all cores and outside the GIL. With threads and not
 processes, `prepare` works from any script or notebook, and the user's function need not be picklable.
 """
 
@@ -18,12 +18,13 @@ from data_prep.plan import Part
 from data_prep.settings import Settings
 from data_prep.sources.record import Advance
 from data_prep.splitting import Splitter, content_hash
+from data_prep.tokenizing.backends import Encoded
 from data_prep.tokenizing.encoder import Encoder
 from data_prep.workspace import Workspace
 
-BATCH_CHARS = 1 << 20
+BATCH_CHARS = 1 << 20  # twice that for a fast back end, which needs far less memory a token
 DOCUMENT_OVERHEAD = 50  # in characters, so that a batch or shard of tiny documents is bounded too
-BATCHES_IN_FLIGHT = 3
+BATCHES_IN_FLIGHT = 4
 
 
 @dataclass
@@ -76,16 +77,11 @@ class ShardMaker:
             store.ShardWriter(folder / f"{split}-{part.index:05d}-{number:04d}", self.vocab_size, self.separator)
             for split in store.SPLITS
         ]
-        tally, hashes, tokenless = Tally(), bytearray(), 0
-        with ThreadPoolExecutor(1) as pool:
-            pending: deque[Future[int]] = deque()
-            for split, texts in self._batches(cutter.next_shard(), part, tally, hashes):
-                pending.append(pool.submit(self._encode_into, writers[split], texts))
-                if len(pending) >= BATCHES_IN_FLIGHT:
-                    tokenless += pending.popleft().result()
-            tokenless += sum(future.result() for future in pending)
-        if tokenless:
-            tally.dropped["no tokens"] = tokenless
+        tally, hashes = Tally(), bytearray()
+        for split, (ids, lengths) in self._encoded(self._batches(cutter.next_shard(), part, tally, hashes)):
+            writers[split].add(ids, lengths[lengths > 0])
+            if tokenless := int((lengths == 0).sum()):
+                tally.dropped["no tokens"] += tokenless
         if self.settings.deduplicate:
             store.write_atomically(self.workspace.receipt_path(part.index, number, ".hashes"), bytes(hashes))
         token_counts = np.stack([writer.token_counts for writer in writers])
@@ -103,7 +99,7 @@ class ShardMaker:
     ) -> Iterator[tuple[int, list[str]]]:
         """(index of the split, texts). Counts every document, and keeps the hashes that deduplication needs."""
         batches: list[list[str]] = [[], []]
-        sizes = [0, 0]
+        sizes, limit = [0, 0], BATCH_CHARS * (2 if self.encoder.is_fast else 1)
         for document in documents:
             self.cleaner.clean(document)
             if not document.dropped:
@@ -115,16 +111,21 @@ class ShardMaker:
                 hashes += key
             batches[split].append(document.text)
             sizes[split] += len(document.text) + DOCUMENT_OVERHEAD
-            if sizes[split] >= BATCH_CHARS:
+            if sizes[split] >= limit:
                 yield split, batches[split]
                 batches[split], sizes[split] = [], 0
         yield from ((split, texts) for split, texts in enumerate(batches) if texts)
 
-    def _encode_into(self, writer: store.ShardWriter, texts: list[str]) -> int:
-        """Returns how many of the texts had no tokens."""
-        ids, lengths = self.encoder.encode(texts)
-        writer.add(ids, lengths[lengths > 0])
-        return int((lengths == 0).sum())
+    def _encoded(self, batches: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, Encoded]]:
+        """In order. With two at once, the cores have work while one batch is being converted or checked."""
+        with ThreadPoolExecutor(2) as pool:
+            pending: deque[tuple[int, Future[Encoded]]] = deque()
+            for split, texts in batches:
+                pending.append((split, pool.submit(self.encoder.encode, texts)))
+                if len(pending) >= BATCHES_IN_FLIGHT:
+                    oldest, future = pending.popleft()
+                    yield oldest, future.result()
+            yield from ((split, future.result()) for split, future in pending)
 
 
 class _Cutter:

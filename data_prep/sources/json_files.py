@@ -15,6 +15,7 @@ from data_prep.sources.record import MAX_RECORD_CHARS, TOO_LARGE, Advance, ReadO
 MAX_DEPTH = 200
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels; flatten it"
 _WRAPPERS = {"data", "records", "rows", "items", "documents", "examples", "results"}
+_CONTAINERS = (dict, list)
 _GAP = re.compile(rf"[\s{BOM}\x1a]*")
 # Raw tabs in strings are common and harmless; int() refuses over 4,300 digits.
 _DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits) if len(digits) < 99 else Decimal(digits))
@@ -65,11 +66,12 @@ def _record(source: str, number: int, value: Any) -> Record:
         return Record(source, number, {"text": value})
     if not isinstance(value, dict):
         return Record(source, number, {}, "the record is neither a JSON object nor a string")
-    level = [value]
+    level = [item for item in value.values() if type(item) in _CONTAINERS]
     for _ in range(MAX_DEPTH):
-        inner = (item for outer in level for item in (outer.values() if type(outer) is dict else outer))
-        if not (level := [item for item in inner if type(item) in (dict, list)]):
+        if not level:
             return Record(source, number, value)
+        inner = (item for outer in level for item in (outer.values() if type(outer) is dict else outer))
+        level = [item for item in inner if type(item) in _CONTAINERS]
     return Record(source, number, {}, TOO_DEEP)
 
 

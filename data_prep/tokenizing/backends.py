@@ -1,6 +1,7 @@
 """The seam to tokenizer libraries: a back end is a function from texts to (all their ids, each one's length)."""
 
 import json
+import threading
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -18,7 +19,13 @@ def flatten(rows: list[list[int]]) -> Encoded:
 
 def auto_tokenizer(tokenizer: Any, parse_special: bool) -> Backend:
     options = {"add_special_tokens": False, "split_special_tokens": not parse_special, "verbose": False}
-    return lambda texts: flatten(tokenizer(texts, **options)["input_ids"])
+    lock = threading.Lock()  # a call changes the tokenizer's state
+
+    def encode(texts: list[str]) -> Encoded:
+        with lock:
+            return flatten(tokenizer(texts, **options)["input_ids"])
+
+    return encode
 
 
 def definition_of(tokenizer: Any, parse_special: bool) -> dict[str, Any] | None:

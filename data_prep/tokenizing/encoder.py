@@ -11,7 +11,7 @@ from data_prep.tokenizing import backends
 from data_prep.tokenizing.backends import Backend, Encoded
 
 T = TypeVar("T")
-SPOT_CHECK_CHARS = 4000
+SPOT_CHECK_CHARS = 1000  # of each batch
 PROBES = [
     "The quick brown fox, it's said, CAN'T and won't jump; they'RE 1,234.56 times 12345678901 as lazy.",
     "  two leading, trailing \t \n\n\n    indented\r\nwindows\rmac \u00a0no-break\u2003em\u2028line\u3000wide   ",

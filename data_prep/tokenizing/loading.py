@@ -1,7 +1,9 @@
 """Load, identify and save an `AutoTokenizer`, and read the framing from it."""
 
-import json
 import os
+import re
+import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +35,25 @@ def load_tokenizer(name: Any) -> Any:
     return tokenizer
 
 
-def vocabulary_fingerprint(tokenizer: Any) -> str:
-    """Equal for tokenizers whose ids mean the same, in any release of transformers."""
-    return digest(tokenizer.get_vocab())
+@dataclass(frozen=True)
+class TokenizerSnapshot:
+    """What a corpus keeps of its tokenizer. Taken first, so that one that cannot be saved fails before the work."""
 
+    files: dict[str, bytes]
+    fingerprint: str  # of the vocabulary alone: equal wherever the ids mean the same, in any release of transformers
+    vocab_size: int
+    unknown_id: int | None
 
-def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    tokenizer.save_pretrained(folder)
-    if (path := folder / "tokenizer.json").exists():  # half of it is indentation
-        compact = json.dumps(json.loads(path.read_bytes()), ensure_ascii=False, separators=(",", ":"))
-        path.write_text(compact, "utf-8")
+    @classmethod
+    def of(cls, tokenizer: Any) -> "TokenizerSnapshot":
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+            files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        if "tokenizer.json" in files:  # half of it is indentation
+            files["tokenizer.json"] = re.sub(rb"\n *", b"", files["tokenizer.json"])
+        vocabulary = tokenizer.get_vocab()
+        return cls(files, digest(vocabulary), max(vocabulary.values()) + 1, tokenizer.unk_token_id)
 
 
 def find_framing(tokenizer: Any, opening: str | None, separator: str | None, closing: str | None) -> Framing:
