@@ -1,0 +1,67 @@
+"""Writes that survive a kill or a power cut: complete under their name, or not there."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from data_prep.errors import UserError
+
+UNFINISHED = ".unfinished"
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def unfinished(path: Path) -> Path:
+    return path.with_name(f".{path.name}{UNFINISHED}")
+
+
+def commit(path: Path) -> None:
+    """Flush the unfinished file or folder, and give it its name."""
+    draft = unfinished(path)
+    for each in (*(draft.rglob("*") if draft.is_dir() else ()), draft):
+        flush(each)
+    if path.is_dir():
+        remove(path)
+    draft.replace(path)
+    flush(path.parent)
+
+
+def remove(folder: Path) -> None:
+    """By way of a rename, so that a half-deleted folder is never taken for a damaged one."""
+    doomed = unfinished(folder.with_name(folder.name + ".old"))
+    shutil.rmtree(doomed, ignore_errors=True)
+    folder.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path):
+        unfinished(path).write_text(text, "utf-8")
+        commit(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. What was saved before is unharmed. "
+            "Check free space and permissions, then run the same command again."
+        ) from error

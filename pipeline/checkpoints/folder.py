@@ -1,0 +1,69 @@
+"""The run folder, and run.json, which says how far the run is."""
+
+import json
+import shutil
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from data_prep.errors import UserError
+from pipeline.checkpoints import durable
+from pipeline.checkpoints.lease import LEASE_PREFIX, Lease
+from pipeline.checkpoints.store import Checkpoint, checkpoints_in, newest_usable
+
+RUN_FILE, HISTORY_FILE = "run.json", "metrics.jsonl"
+# What may be there before a run begins: a scheduler's script and logs, and the traces of a kill.
+HARMLESS = ("slurm", f"{LEASE_PREFIX}*", f"*{durable.UNFINISHED}", "lost+found")
+
+
+class RunFolder:
+    """run.json holds `state` (running, stopped, failed or finished), `saved_step`, `starts`, `pinned` and `record`."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.lease = Lease(self.path)
+        self._updating = threading.Lock()
+
+    def read(self) -> dict[str, Any]:
+        """Empty if there is none. The checkpoints, not this file, are what a run resumes from."""
+        with suppress(OSError, ValueError):
+            status = json.loads((self.path / RUN_FILE).read_bytes())
+            if isinstance(status, dict) and "blocktrain" in status:
+                return status
+        return {}
+
+    def update(self, **changes: Any) -> None:
+        with self._updating:
+            durable.write_json(self.path / RUN_FILE, self.read() | changes)
+
+    def check_is_free_or_ours(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"out is {self.path}, which is a file. Name a folder.")
+        foreign = sorted(path.name for path in self.path.glob("*") if not any(map(path.match, HARMLESS)))
+        if foreign and not self.read() and not checkpoints_in(self.path):
+            raise UserError(f"{self.path} is not a run folder: it holds {foreign[0]}. Choose a new or empty out.")
+
+    def resume_point(self) -> Checkpoint | None:
+        """None only if the run never saved. It never starts over on top of one that did."""
+        return newest_usable(self.path) if checkpoints_in(self.path) or self.read().get("saved_step") else None
+
+    def begin(self, step: int, pins: list[int], **status: Any) -> None:
+        """Clear away what came after `step`, and mark the run as running."""
+        earlier = self.read()
+        pinned = {*pins, *(pin for pin in earlier.get("pinned", []) if pin <= step)}
+        starts = [*earlier.get("starts", []), step]
+        self.update(**status, state="running", saved_step=step, starts=starts, pinned=sorted(pinned))
+        for leftover in (*self.path.glob(f"*{durable.UNFINISHED}"), *self.path.glob(f"*/*{durable.UNFINISHED}")):
+            shutil.rmtree(leftover, ignore_errors=True)
+        for checkpoint in checkpoints_in(self.path):
+            if checkpoint.step > step:
+                aside = checkpoint.path.with_name(f"damaged-{checkpoint.path.name}")
+                shutil.rmtree(aside, ignore_errors=True)
+                checkpoint.path.rename(aside)
+
+    def before_commit(self) -> None:
+        if not self.lease.is_held():
+            raise UserError(f"Another process has taken over {self.path}, so this one stops without saving.")
+        if (self.path / HISTORY_FILE).exists():
+            durable.flush(self.path / HISTORY_FILE)

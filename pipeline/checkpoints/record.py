@@ -1,0 +1,120 @@
+"""What a run is, as its checkpoints record it, and what may change when it is resumed or branched."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from data_prep.errors import UserError
+from pipeline.config import RunConfig
+from pipeline.config_loader import flat_settings
+from pipeline.data.batches import BatchSource
+from pipeline.data.mixture import Phase, continued
+from pipeline.notices import notify
+from pipeline.optim.schedule import Schedule, absolute
+
+# Settings, or whole sections, that leave the mathematics alone. The length is checked apart.
+FREE_ON_RESUME = {
+    *("out", "eval", "checkpoint", "log", "hooks", "model.attention", "model.trust_remote_code"),
+    *("train.steps", "train.tokens", "train.epochs", "train.micro_batch_size", "train.compile", "train.fast_head"),
+    *("train.gradient_checkpointing", "train.processes", "train.strategy", "train.fsdp", "train.deepspeed"),
+    *("train.timeout_minutes", "train.time_limit_minutes", "train.max_skipped"),
+}
+# A branch may change everything else too, but for these.
+FIXED_IN_BRANCH = {"seed", "model", "optim.name", "objective.name", "data.block_size", "data.tokenizer", "data.order"}
+BRANCH_HINT = "To go on with other settings, branch: give a new out and --train.branch_from={out}."
+
+
+@dataclass
+class Record:
+    settings: dict[str, Any]
+    steps: int
+    warmup: int
+    phases: list[Phase]
+    model_fingerprint: str | None = None
+    choices: dict[str, Any] = field(default_factory=dict)  # what auto chose
+    parent: dict[str, Any] | None = None
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Record":
+        return cls(**saved | {"phases": [Phase(**phase) for phase in saved["phases"]]})
+
+
+@dataclass(frozen=True)
+class Request:
+    """The run that the command asks for."""
+
+    config: RunConfig
+    identity: dict[str, Any]  # stands in for settings whose spelling does not matter, such as a corpus's path
+    model_fingerprint: str | None
+    weights: dict[str, float]
+    source: Callable[[Phase], BatchSource]
+
+    def new(self) -> Record:
+        return self._record([], 0)
+
+    def resumed(self, saved: Record, step: int) -> Record:
+        hint = BRANCH_HINT.format(out=self.config.out)
+        if changes := self.changes(saved):
+            raise UserError(f"{self.config.out} was started with other settings:\n{_listed(changes)}\n{hint}")
+        steps = self._record(saved.phases, step).steps
+        decay_start = Schedule(self.config.optim, saved.steps, saved.warmup).decay_start
+        if steps < saved.steps or (steps > saved.steps and decay_start is not None and step > decay_start):
+            why = "cannot be shortened" if steps < saved.steps else f"its rate has decayed since step {decay_start}"
+            raise UserError(
+                f"{self.config.out} was planned for {saved.steps} steps, not {steps} (train.steps, train.tokens or "
+                f"train.epochs), and {why}.\n{hint}"
+            )
+        if steps > saved.steps:
+            notify(f"The run is extended from {saved.steps} to {steps} steps.")
+        return replace(saved, settings=self._settings(), steps=steps)
+
+    def branched(self, parent: Record, step: int, place: str) -> Record:
+        changes = self.changes(parent)
+        if fixed := {key: change for key, change in changes.items() if _within(key, FIXED_IN_BRANCH)}:
+            raise UserError(f"A branch of {place} cannot change these:\n{_listed(fixed)}\nSet them as in the parent.")
+        record = self._record(parent.phases, step)
+        if record.steps <= step:
+            raise UserError(f"{place} is at step {step}, and a branch's length counts from 0. Raise train.steps.")
+        if "optim.warmup" not in changes:
+            record.warmup = parent.warmup
+        if (decay_start := Schedule(self.config.optim, record.steps, record.warmup).decay_start or step) < step:
+            notify(f"The branch joins its schedule in mid-decay: that begins at step {decay_start}.")
+        changes.pop("train.branch_from", None)
+        notify(f"Branching from {place}" + (f", with changes:\n{_listed(changes)}" if changes else "."))
+        return replace(
+            record, choices=parent.choices, parent={"checkpoint": place, "step": step, "run_id": parent.run_id}
+        )
+
+    def changes(self, saved: Record) -> dict[str, tuple[Any, Any]]:
+        # A setting that came with a later release counts as having had its default.
+        old, new = flat_settings(type(self.config)()) | saved.settings, self._settings()
+        same = set(FREE_ON_RESUME)
+        if self.model_fingerprint and self.model_fingerprint == saved.model_fingerprint:
+            same.add("model.name")  # a moved folder
+        if new["train.precision"] in ("auto", saved.choices.get("precision")):
+            same.add("train.precision")
+        keys = sorted(key for key in old | new if old.get(key) != new.get(key) and not _within(key, same))
+        return {key: (old.get(key), new.get(key)) for key in keys}
+
+    def _settings(self) -> dict[str, Any]:
+        return flat_settings(self.config) | self.identity
+
+    def _record(self, phases: list[Phase], step: int) -> Record:
+        train = self.config.train
+        phases = continued(phases, step, train.batch_size, self.weights)
+        steps = train.steps or self.source(phases[-1]).steps_for(tokens=train.tokens, epochs=train.epochs)
+        warmup = absolute(self.config.optim.warmup, steps)
+        return Record(self._settings(), steps, warmup, phases, self.model_fingerprint)
+
+
+def _within(key: str, names: set[str]) -> bool:
+    return any(key == name or key.startswith(name + ".") for name in names)
+
+
+def _listed(changes: dict[str, tuple[Any, Any]]) -> str:
+    return "\n".join(f"  {key}: was {old}, is now {new}" for key, (old, new) in changes.items())

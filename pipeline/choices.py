@@ -1,0 +1,70 @@
+"""Settle each `auto` of the train section. What the user asked for by name is done or refused."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from data_prep.errors import UserError
+from pipeline.config import TrainConfig
+from pipeline.data.batches import evened
+from pipeline.engines.hardware import choose_precision, free_memory
+from pipeline.engines.processes import Processes
+from pipeline.model.cost import activation_bytes, parameter_count
+from pipeline.model.proof import Proof
+from pipeline.model.speedups import Speedups, missing_compiler
+from pipeline.notices import notify
+from pipeline.task import Task
+
+SAVED = ("precision", "compile", "fast_head", "micro_batch_size")
+COMPILE_REPAYS_AFTER_S = 300
+ROUGH_FLOPS = {"cuda": 5e13, "cpu": 1e11}
+CPU_TOKENS = 4096  # a larger micro-batch is no faster on a CPU
+
+
+def settle(
+    asked: TrainConfig, saved: dict[str, Any], model: Any, task: Task, steps: int, processes: Processes
+) -> TrainConfig:
+    """`saved` is what an earlier start of this run chose."""
+    device, proof = processes.device, Proof(model, task.scoring)
+
+    def decide(key: str, worthwhile: bool, obstacle: Any) -> bool:
+        wish = getattr(asked, key)
+        if not (saved.get(key, worthwhile) if wish == "auto" else wish):
+            return False
+        if (reason := obstacle()) and wish is True:
+            raise UserError(f"train.{key} cannot be used with this model here: {reason}. Set train.{key}=false.")
+        if reason:
+            notify(f"train.{key} is off: {reason}.")
+        return not reason
+
+    if task.scoring.isolate_documents and (reason := proof.isolation()):
+        raise UserError(f"data.isolate_documents cannot be used with {model.config.model_type}: {reason}. Turn it off.")
+    has_head = task.scoring.own_loss is None and model.get_output_embeddings() is not None
+    no_head = None if has_head else "the loss is not a language model's cross-entropy"
+    fast_head = decide("fast_head", has_head, lambda: no_head or proof.speedups(Speedups(fast_head=True)))
+    speedups = Speedups(fast_head, gradient_checkpointing=True)
+    speedups = Speedups(fast_head, decide("gradient_checkpointing", False, lambda: proof.speedups(speedups)))
+
+    flops = 6 * parameter_count(model) * task.length * asked.batch_size * steps / processes.count
+    is_long = flops / ROUGH_FLOPS[device.type] > COMPILE_REPAYS_AFTER_S
+    routes_tokens = hasattr(model.config, "num_experts_per_tok")  # its shapes change with the data
+    compiled = decide(
+        "compile",
+        is_long and not routes_tokens,
+        lambda: missing_compiler(device) or proof.speedups(replace(speedups, compile=True)),
+    )
+
+    wish = saved.get("precision", "auto") if asked.precision == "auto" else asked.precision
+    precision: Any = choose_precision(wish, device, overflows_fp16=task.scoring.family == "span")
+    size = saved.get("micro_batch_size") if asked.micro_batch_size == "auto" else asked.micro_batch_size
+    size = size or _rows_that_fit(model, task.length, precision, speedups, processes)
+    size = evened(min(processes.gather(size)), asked.batch_size, processes.count)
+    return replace(asked, precision=precision, compile=compiled, fast_head=fast_head, micro_batch_size=size)
+
+
+def _rows_that_fit(model: Any, length: int, precision: str, speedups: Speedups, processes: Processes) -> int:
+    on_cpu = processes.device == torch.device("cpu")
+    room = 0.8 * free_memory(processes.device) / (processes.local_count if on_cpu else 1) - 18 * parameter_count(model)
+    rows = int(room / activation_bytes(model, length, precision, speedups))
+    return max(1, min(rows, CPU_TOKENS // length) if on_cpu else rows)

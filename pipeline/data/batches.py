@@ -1,0 +1,94 @@
+"""The rows of a step -> this process's micro-batches, of one shape, made ahead of time."""
+
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from math import ceil
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from pipeline.data.hashing import Purpose, mix
+
+NO_TARGET = -100
+PREFETCHED_STEPS = 2
+Arrays = dict[str, np.ndarray]
+Tensors = dict[str, torch.Tensor]
+
+
+class Rows(Protocol):
+    """The examples of one step, or of one validation set."""
+
+    def __len__(self) -> int: ...
+
+    def arrays(self, rows: Sequence[int]) -> Arrays:
+        """Keyword arguments for the stock model, `labels` among them, with one row for each number in `rows`."""
+
+
+class BatchSource(Protocol):
+    """A pure function from the step, counted from 1, to its examples."""
+
+    def rows(self, step: int) -> Rows: ...
+
+    def epochs_by(self, step: int) -> float: ...
+
+    def steps_for(self, *, tokens: float | None, epochs: float | None) -> int: ...
+
+    def describe(self, step: int) -> str:
+        """Where the step's examples come from, without their text."""
+
+
+@dataclass
+class MicroBatch:
+    tensors: Tensors
+    rows: range  # the real rows; any after them are filler, without targets, that keeps the shape fixed
+    targets: int
+    tokens: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How rows are dealt to processes and micro-batches."""
+
+    micro_batch_size: int
+    rank: int
+    world_size: int
+    shifts_labels: bool
+    pin_memory: bool = False
+
+    def micro_batches(self, rows: Rows, key: int = 0) -> Iterator[MicroBatch]:
+        """Every process gets equally many, since a missing one would hang the others' collectives."""
+        size = self.micro_batch_size
+        for turn in range(ceil(len(rows) / (size * self.world_size))):
+            start = (turn * self.world_size + self.rank) * size
+            real = range(start, min(start + size, len(rows)))
+            arrays = rows.arrays([*real, *[min(start, len(rows) - 1)] * (size - len(real))])
+            arrays["labels"] = labels = arrays["labels"].copy()
+            labels[len(real) :] = NO_TARGET
+            targets = int(((labels[:, 1:] if self.shifts_labels else labels) != NO_TARGET).sum())
+            tokens = int(arrays.get("attention_mask", np.ones_like(arrays["input_ids"]))[: len(real)].sum())
+            tensors = {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()}
+            if self.pin_memory:
+                tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}
+            yield MicroBatch(tensors, real, targets, tokens, mix(key, Purpose.DROPOUT, start))
+
+
+def evened(micro_batch_size: int, batch_size: int, world_size: int) -> int:
+    """The smallest micro-batch that needs no more passes than the given one, and so the least filler."""
+    share = ceil(batch_size / world_size)
+    return ceil(share / ceil(share / micro_batch_size))
+
+
+def prefetched(source: BatchSource, layout: Layout, seed: int, steps: range) -> Generator[list[MicroBatch], None, None]:
+    def make(step: int) -> list[MicroBatch]:
+        return list(layout.micro_batches(source.rows(step), mix(seed, step)))
+
+    with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as pool:
+        ahead = deque(pool.submit(make, step) for step in steps[:PREFETCHED_STEPS])
+        for step in steps:
+            if step + PREFETCHED_STEPS in steps:
+                ahead.append(pool.submit(make, step + PREFETCHED_STEPS))
+            yield ahead.popleft().result()

@@ -1,0 +1,91 @@
+"""Corpora as a source of batches for pretraining."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.batches import Arrays
+from pipeline.data.hashing import Purpose, mix
+from pipeline.data.mixture import Phase
+from pipeline.data.order import BlockOrder
+
+
+@dataclass(frozen=True)
+class Sample:
+    blocks: Any  # a corpus's sequence of blocks
+    index: int
+    key: int  # decides its masks
+
+
+Collate = Callable[[Sequence[Sample]], Arrays]
+
+
+@dataclass(frozen=True)
+class BlockRows:
+    count: int
+    sample: Callable[[int], Sample]
+    collate: Collate
+
+    def __len__(self) -> int:
+        return self.count
+
+    def arrays(self, rows: Sequence[int]) -> Arrays:
+        return self.collate([self.sample(row) for row in rows])
+
+
+def validation_rows(blocks: Any, most: int, collate: Collate) -> BlockRows:
+    """Evenly spread blocks, whose masks depend on the block alone: not on the run, batch size or process count."""
+    count = min(most, len(blocks))
+
+    def sample(row: int) -> Sample:
+        index = row * len(blocks) // count
+        return Sample(blocks, index, mix(Purpose.VALIDATION, index))
+
+    return BlockRows(count, sample, collate)
+
+
+@dataclass(frozen=True)
+class BlockSource:
+    """The training blocks of the run's current phase. `blocks` and `names` are keyed by corpus fingerprint."""
+
+    blocks: dict[str, Any]
+    names: dict[str, str]
+    phase: Phase
+    block_size: int
+    seed: int
+    collate: Collate
+
+    def rows(self, step: int) -> BlockRows:
+        first = self.phase.samples_by(step - 1)
+        return BlockRows(self.phase.batch_size, lambda row: self._sample(first + row), self.collate)
+
+    def epochs_by(self, step: int) -> float:
+        return self.phase.samples_by(step) / self._epoch_blocks()
+
+    def steps_for(self, *, tokens: float | None, epochs: float | None) -> int:
+        samples = tokens / self.block_size if tokens else (epochs or 1) * self._epoch_blocks()
+        start = self.phase.start_step
+        return start + ceil(round((samples - self.phase.samples_by(start)) / self.phase.batch_size, 9))
+
+    def passes_by(self, step: int) -> dict[str, float]:
+        consumed = self.phase.consumed_by(step)
+        return {name: consumed.get(source, 0) / len(self.blocks[source]) for source, name in self.names.items()}
+
+    def describe(self, step: int) -> str:
+        documents: dict[str, set[int]] = {}
+        for number in range(self.phase.samples_by(step - 1), self.phase.samples_by(step)):
+            sample, name = self._sample(number), self.names[self.phase.locate(number)[0]]
+            documents.setdefault(name, set()).update(np.unique(sample.blocks.document_numbers(sample.index)).tolist())
+        return "; ".join(f"training documents {sorted(numbers)} of {name}" for name, numbers in documents.items())
+
+    def _epoch_blocks(self) -> int:
+        return sum(len(blocks) for source, blocks in self.blocks.items() if self.phase.weights[source])
+
+    def _sample(self, number: int) -> Sample:
+        source, position = self.phase.locate(number)
+        blocks = self.blocks[source]
+        index = BlockOrder(len(blocks), self.block_size, self.seed)[position]
+        return Sample(blocks, index, mix(self.seed, Purpose.SAMPLE, number))

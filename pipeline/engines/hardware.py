@@ -1,0 +1,65 @@
+"""What this machine can do, and how to get the most from it."""
+
+import ctypes
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+import torch
+
+from data_prep.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX = -1, -2, -4
+
+
+def tune(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32
+    elif platform.libc_ver()[0] == "glibc":
+        # Keep freed pages: faulting them in again for each large temporary costs a third of a step.
+        for setting, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1), (M_TOP_PAD, 2**26)):
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def choose_precision(asked: str, device: torch.device, overflows_fp16: bool) -> str:
+    if asked == "bf16" and device.type == "cuda" and not has_native_bf16(device):
+        raise UserError(f"{device_name(device)} has no bf16. Set train.precision to fp16, fp32 or auto.")
+    if asked != "auto":
+        return asked
+    if has_native_bf16(device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" and not overflows_fp16 else "fp32"
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
+    limit = group.read_text().strip() if group.exists() else "max"  # a container's share
+    return free if limit == "max" else min(free, max(0, int(limit) - psutil.Process().memory_info().rss))
+
+
+def unused_gpu_warning(device: torch.device) -> str | None:
+    if device.type != "cpu" or not shutil.which("nvidia-smi"):
+        return None
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    if not listing.startswith("GPU"):
+        return None
+    mend = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
+    return f"Warning: this machine has a GPU, but training runs on the CPU. To use it, {mend}."

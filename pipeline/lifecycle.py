@@ -1,0 +1,125 @@
+"""One start of a run: find where it stands, take its folder, train, and leave it stopped or finished."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from data_prep.errors import UserError
+from pipeline import loop
+from pipeline.api import Result
+from pipeline.assembly import assemble
+from pipeline.checkpoints.durable import write_text
+from pipeline.checkpoints.export import export, saved_architecture
+from pipeline.checkpoints.folder import HISTORY_FILE, RunFolder
+from pipeline.checkpoints.record import Record, Request
+from pipeline.checkpoints.store import Checkpoint, checkpoints_in, find_checkpoint
+from pipeline.config import RunConfig
+from pipeline.config_loader import as_tree
+from pipeline.engines.processes import Processes
+from pipeline.model.build import folder_fingerprint
+from pipeline.monitor.console import ConsoleProgress
+from pipeline.monitor.history import History
+from pipeline.notices import notify, quieten_libraries
+from pipeline.stopping import Stop
+from pipeline.task import Task
+
+
+def start(config: RunConfig, make_task: Callable[[Any, Any], Task], stop: Stop) -> Result:
+    if not config.out:
+        raise UserError("No run folder is given. Set out, as in --out=runs/first.")
+    quieten_libraries()
+    processes, folder = Processes(config.train), RunFolder(config.out)
+    processes.on_main(folder.check_is_free_or_ours)
+    task = make_task(config, processes.on_main(lambda: saved_architecture(folder.path, config.model)))
+    request = request_for(config, task)
+
+    status = processes.on_main(folder.read)
+    if status.get("state") == "finished":
+        saved = Record.from_json(status["record"])
+        if request.resumed(saved, status["saved_step"]).steps == saved.steps:
+            notify(f"{folder.path} is already finished, at step {status['saved_step']}. Nothing was changed.")
+            return Result(True, status["saved_step"], status["results"], folder.path / "model")
+
+    with ExitStack() as cleanup:
+        processes.on_main(folder.lease.acquire)
+        if processes.is_main:
+            cleanup.callback(folder.lease.release)
+        record, checkpoint = starting_point(request, folder, processes)
+        run = assemble(config, task, record, processes, folder, stop, checkpoint)
+        _announce(run, task, record)
+        cleanup.callback(run.monitor.close)
+        processes.on_main(lambda: _begin(config, run, task, record, folder))
+        try:
+            if checkpoint and record.run_id != checkpoint.state["record"]["run_id"]:
+                run.saver.save(run.step)  # from now on the branch does not need its parent
+            loop.train(run)
+            processes.on_main(lambda: _end(run, task, folder))
+        except Exception:
+            if processes.count == 1:  # with more, the others may never join the save
+                with suppress(Exception):
+                    run.saver.wait()
+            if processes.is_main and folder.lease.is_held():
+                with suppress(UserError):
+                    folder.update(state="failed")
+            raise
+    return Result(run.finished, run.step, run.monitor.results, folder.path / "model" if run.finished else None)
+
+
+def request_for(config: RunConfig, task: Task) -> Request:
+    return Request(config, task.identity, folder_fingerprint(config.model.name), task.weights, task.source)
+
+
+def starting_point(request: Request, folder: RunFolder, processes: Processes) -> tuple[Record, Checkpoint | None]:
+    def find() -> tuple[Record, Checkpoint | None]:
+        if own := folder.resume_point():
+            record = request.resumed(Record.from_json(own.state["record"]), own.step)
+            notify(f"Resuming {folder.path} from step {own.step}.")
+            return record, own
+        if place := request.config.train.branch_from:
+            if folder.path.resolve().is_relative_to(Path(place).resolve()):
+                raise UserError(f"out is inside {place}, which a branch never touches. Choose an out elsewhere.")
+            parent = find_checkpoint(Path(place))
+            return request.branched(Record.from_json(parent.state["record"]), parent.step, str(parent.path)), parent
+        record = request.new()
+        record.run_id = folder.read().get("record", {}).get("run_id", record.run_id)  # killed before its first save
+        return record, None
+
+    return processes.on_main(find)
+
+
+def _announce(run: loop.Run, task: Task, record: Record) -> None:
+    train = run.config.train
+    notify(
+        f"{record.steps:,} steps of {train.batch_size} x {task.length} tokens, in micro-batches of "
+        f"{train.micro_batch_size}; warm-up {record.warmup:,} steps"
+    )
+    for line in task.describe_data(run.source, record.steps):
+        notify(line)
+
+
+def _begin(config: RunConfig, run: loop.Run, task: Task, record: Record, folder: RunFolder) -> None:
+    own_step = run.step if checkpoints_in(folder.path) else 0
+    status = {"blocktrain": version("blocktrain"), "record": record.to_json(), "facts": task.facts}
+    folder.begin(own_step, config.checkpoint.pin, **status)
+    write_text(folder.path / "config.yaml", yaml.safe_dump(as_tree(run.config, escape=True), sort_keys=False))
+    run.monitor.listeners += [History(folder.path / HISTORY_FILE, own_step), ConsoleProgress(run.step, record.steps)]
+
+
+def _end(run: loop.Run, task: Task, folder: RunFolder) -> None:
+    if not run.finished:
+        folder.update(state="stopped")
+        reason = run.stop.reason or "another process"
+        notify(f"Stopped by {reason} and saved at step {run.step}. Run the same command to resume.")
+        return
+    if run.step < run.schedule.steps:
+        why = f"{run.best.misses} evaluations without a new best" if run.best.is_out_of_patience else "a hook asked"
+        notify(f"Finished early, at step {run.step}: {why}.")
+    step = run.best.step if task.exports_best else None
+    checkpoint = find_checkpoint(folder.path, step)
+    export(checkpoint, folder.path / "model", trust_remote_code=run.config.model.trust_remote_code)
+    run.monitor.results = checkpoint.state["monitor"]["results"]
+    folder.update(state="finished", results=run.monitor.results)

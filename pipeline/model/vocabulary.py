@@ -1,0 +1,58 @@
+"""Make sure that a corpus's ids mean to a loaded model what they meant to the tokenizer."""
+
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from data_prep.errors import UserError
+from pipeline.config import ModelConfig
+from pipeline.notices import notify
+
+PROBE = "The Quick brown fox paid 1,984 euros\nat the café."
+
+
+def check_tokenizer(config: ModelConfig, tokenizer: Any, embedding_rows: int) -> dict[int, list[int]]:
+    """Refuse a foreign tokenizer. Returns the corpus's added tokens, each with its pieces in the model's own."""
+    vocabulary, own = tokenizer.get_vocab(), _tokenizer_of(config)
+    foreign = UserError(
+        f"The corpus was made with another tokenizer than that of '{config.name}'. "
+        f"Run prep again with --tokenizer {config.name}, or set model.from_scratch=true."
+    )
+    if own is None:
+        if max(vocabulary.values()) >= embedding_rows:
+            raise foreign
+        notify(f"Warning: '{config.name}' comes without a tokenizer, so it cannot be checked against the corpus's.")
+        return {}
+    own_vocabulary = own.get_vocab()
+    if not own_vocabulary.items() <= vocabulary.items():
+        raise foreign
+    added = {vocabulary[token]: token for token in vocabulary.keys() - own_vocabulary.keys()}
+    ids = tokenizer.encode(PROBE, add_special_tokens=False)
+    if not added.keys() & ids and ids != own.encode(PROBE, add_special_tokens=False):
+        raise foreign
+    return {number: own.encode(token, add_special_tokens=False) for number, token in added.items()}
+
+
+@torch.no_grad()
+def grow_embeddings(model: Any, needed_rows: int, added: dict[int, list[int]]) -> None:
+    """An added token starts as the mean of the pieces it replaces. Embeddings never shrink."""
+    rows = model.get_input_embeddings().weight.shape[0]
+    if needed_rows > rows:
+        model.resize_token_embeddings(needed_rows, mean_resizing=False)
+        notify(f"The embeddings grow from {rows} to {needed_rows} rows for the tokenizer's added tokens.")
+    head = model.get_output_embeddings()
+    for table in (model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None)):
+        if table is not None and (added or needed_rows > rows):
+            table[rows:] = table[:rows].mean(dim=0)
+            for number, pieces in added.items():
+                table[number] = table[pieces or slice(rows)].mean(dim=0)
+
+
+def _tokenizer_of(config: ModelConfig) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(config.name, trust_remote_code=config.trust_remote_code)
+    except (OSError, ValueError, TypeError, ImportError):
+        return None
+    # Without tokenizer files, transformers makes one up that holds only special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
