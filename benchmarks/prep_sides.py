@@ -4,6 +4,7 @@ Each tool's function does its imports and loads its tokenizer (the start-up), an
 """
 
 import json
+import os
 import sys
 import time
 from itertools import chain
@@ -27,6 +28,7 @@ def prep(name, workers, inputs, out):
 
 def recipe(name, workers, inputs, out):
     """The steps of transformers' language-modelling examples. What they leave on disk is their cache."""
+    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or load_dataset reports to a server inside the timed work
     from datasets import load_dataset
     from transformers import AutoTokenizer
 

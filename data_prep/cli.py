@@ -66,7 +66,7 @@ def _prepare(arguments: list[str]) -> None:
         print(f"Task {task.index}/{task.count} is done. After the last, run this with --finish in place of --shard.")
     else:
         corpus = preparation.run(only_finish)
-        print(describe(corpus.counts, corpus.block_size))
+        _show(describe(corpus.counts, corpus.block_size))
 
 
 def _task(text: str) -> Task:
@@ -100,14 +100,19 @@ def _inspect(arguments: list[str]) -> None:
         facts = {name: getattr(corpus, name) for name in names}
         print(json.dumps({**facts, "framing": asdict(corpus.framing), **corpus.counts}, indent=1))
         return
-    print(describe(corpus.counts, corpus.block_size), flush=True)
+    _show(describe(corpus.counts, corpus.block_size))
     tokenizer = corpus.load_tokenizer()
     roles = asdict(corpus.framing).items()
     framing = ", ".join(f"{role} {'none' if id is None else tokenizer.convert_ids_to_tokens(id)}" for role, id in roles)
-    print(f"Vocabulary: {corpus.vocab_size:,}; {framing}\nFingerprint: {corpus.fingerprint}")
-    text = tokenizer.decode(corpus.blocks("train")[0].tolist())
-    # Control characters in the text must not reach the terminal as commands.
-    print("First block:\n" + re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text))
+    _show(f"Vocabulary: {corpus.vocab_size:,}; {framing}\nFingerprint: {corpus.fingerprint}")
+    _show("First block:\n" + tokenizer.decode(corpus.blocks("train")[0].tolist()))
+
+
+def _show(text: str) -> None:
+    """Corpus text and file names may hold terminal commands, or characters that the terminal's encoding lacks."""
+    text = re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _parser(name: str, description: str) -> argparse.ArgumentParser:

@@ -141,10 +141,8 @@ class Cleaner:
         if isinstance(self._settings.transform, str):
             with suppress(TypeError, OSError):
                 file = self._settings.transform.rpartition(":")[0]
-                return [
-                    self._settings.transform,
-                    Path(file if file.endswith(".py") else inspect.getfile(function)).read_text("latin-1"),
-                ]
+                path = Path(file if file.endswith(".py") else inspect.getfile(function))
+                return [self._settings.transform.rpartition(":")[2], path.read_text("latin-1")]
         if inspect.isfunction(function):
             with suppress(OSError):
                 parts.append(inspect.getsource(function))

@@ -69,8 +69,6 @@ class Preparation:
             if not self._is_up_to_date():
                 with self.workspace.opened(shared=False):
                     if not only_finish and not self.workspace.is_assembled:
-                        if self.workspace.discard_other_recipes():
-                            notice(f"Starting over: the unfinished work in {self.out} had other inputs or settings.")
                         self._make_shards(Task())
                     self._finish()
                 self.workspace.remove()
@@ -119,6 +117,8 @@ class Preparation:
             self.encoder.distrust()
         if any(self.workspace.folder.glob("receipts/*.json")) and task.count == 1:
             notice(f"Continuing from the finished shards in {self.out}.")
+        elif self.workspace.has_other_work:
+            notice(f"Not continuing the unfinished work in {self.out}: it had other inputs, settings or tokenizer.")
         settings, splitter = self.settings, Splitter(self.settings)
         maker = ShardMaker(
             settings,

@@ -48,7 +48,10 @@ class Workspace:
                 yield
             except UserError:
                 if not shared and not any(self.root.glob("*/receipts/*.json")):
-                    shutil.rmtree(self.out if is_new else self.root, ignore_errors=True)
+                    self.remove()
+                    if is_new:
+                        with suppress(OSError):
+                            self.out.rmdir()
                 raise
 
     def receipt_path(self, part: int, number: int, suffix: str = ".json") -> Path:
@@ -74,11 +77,10 @@ class Workspace:
                 return found
         return None
 
-    def discard_other_recipes(self) -> bool:
-        others = [path for path in self.root.iterdir() if path.is_dir() and path != self.folder]
-        for path in others:
-            shutil.rmtree(path)
-        return bool(others)
+    @property
+    def has_other_work(self) -> bool:
+        """It stays until a corpus is finished here, in case a mistyped flag is all that differs."""
+        return any(path.parents[1] != self.folder for path in self.root.glob("*/receipts/*.json"))
 
     def discard(self) -> None:
         shutil.rmtree(self.folder)

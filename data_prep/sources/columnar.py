@@ -79,7 +79,7 @@ def _batches(file: IO[bytes], options: ReadOptions, advance: Advance, size: int)
         reader = ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
-        file.seek(-8, 2)
+        file.seek(max(0, file.seek(0, 2) - 8))
         if file.read() != b"\xff\xff\xff\xff\0\0\0\0":  # pyarrow accepts a stream that was cut between batches
             raise EOFError
         file.seek(0)

@@ -4,7 +4,6 @@ import codecs
 import io
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 
 from data_prep.errors import UserError
@@ -21,7 +20,7 @@ _MARKED = [  # UTF-32's little-endian mark starts with UTF-16's
     (codecs.BOM_UTF8, "utf-8"),
 ]
 
-codecs.register_error("blocktrain", lambda error: (BAD_BYTE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("blocktrain", lambda error: (BAD_BYTE, error.end))
 
 
 def evident_encoding(head: bytes) -> str | None:
@@ -55,8 +54,11 @@ def text_chunks(path: Path, encoding: str | None, advance: Advance | None = None
         raise UserError(f"{path} holds binary data, not text. Unpack or convert it, or leave it out.")
     name = evident_encoding(head) or (encoding if encoding and not _shows_utf8(path) else "utf-8")
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(name)("blocktrain"), translate=True)
-    first = decoder.decode(head).lstrip(BOM)
-    yield from chain([first], map(decoder.decode, chunks))
+    try:
+        yield decoder.decode(head).lstrip(BOM)
+    except UnicodeError:  # "utf-16" and "utf-32" insist on a mark
+        raise UserError(f"{path} is not in the encoding {name}. Check --encoding.") from None
+    yield from map(decoder.decode, chunks)
     yield decoder.decode(b"", final=True)
 
 

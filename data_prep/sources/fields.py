@@ -10,7 +10,8 @@ from data_prep.sources.decoding import find_bad_character
 from data_prep.sources.record import MAX_RECORD_CHARS, TOO_LARGE, BadRecord, Record
 
 MISSING: Any = object()
-_PROSE = re.compile(r"[^\W\d_]{2}\W*\s+\W*[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{4}")  # the latter scripts use no spaces
+_LETTER = re.compile(r"[^\W\d_]")
+_UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{4}")
 
 
 def simplify(name: str) -> str:
@@ -89,16 +90,17 @@ def require_field(sample: Sequence[Record], name: str, flag: str) -> None:
 
 
 def find_text_field(sample: Sequence[Record], flag: str = "--text-field") -> str:
-    """The field called `text`, else the only one that holds strings, else the only one that holds prose."""
-    if any(isinstance(lookup(record.fields, "text"), str | bytes) for record in sample):
+    """The field called `text`, else the only one that holds letters, else the only one that holds prose."""
+    named = [value for record in sample if (value := lookup(record.fields, "text")) is not MISSING]
+    if named and not any(isinstance(value, Mapping) for value in named):
         return "text"
     is_prose: dict[str, bool] = {}
     spelling: dict[str, str] = {}
     for record in sample:
         for name, value in _leaves(record.fields):
-            if isinstance(value, str):
+            if isinstance(value, str) and _LETTER.search(value):
                 name = spelling.setdefault(simplify(name), name)
-                is_prose[name] = is_prose.get(name) or bool(_PROSE.search(value[:1000]))
+                is_prose[name] = is_prose.get(name) or _is_prose(value[:1000])
     candidates = [name for name in is_prose if is_prose[name]] or list(is_prose)
     if len(candidates) == 1 and is_name(candidates[0]):
         return candidates[0]
@@ -108,6 +110,10 @@ def find_text_field(sample: Sequence[Record], flag: str = "--text-field") -> str
     raise UserError(
         f"{source}: the text could be in any of these fields: {_listed(list(is_prose))}. Choose with {flag}."
     )
+
+
+def _is_prose(text: str) -> bool:
+    return sum(bool(_LETTER.search(word)) for word in text.split()) > 1 or bool(_UNSPACED_SCRIPT.search(text))
 
 
 def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -62,7 +62,7 @@ def format_by_content(path: Path, options: ReadOptions) -> str | None:
         return "json"
     lines = [line + "\n" for line in re.split(r"\r\n?|\n", text)[: tables.SAMPLE_LINES]]
     layout = tables.find_layout(lines, replace(options, format="csv"))
-    if layout and len(layout.header) > 1 and layout.fit > (0.5 if layout.names_a_wanted_column else 0.95):
+    if layout and len(layout.header) > 1 and layout.fit >= (0.5 if layout.names_a_wanted_column else 0.95):
         looks_named = all(re.fullmatch(r"[\w.#-]*", name) for name in layout.header)
         if layout.names_a_wanted_column or (looks_named and len(lines) > 3):
             return "tsv" if layout.delimiter == "\t" else "csv"

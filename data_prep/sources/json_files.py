@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +28,23 @@ def read(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]
     while len(head) < 1 << 16 and (chunk := next(chunks, None)) is not None:
         head += chunk
     reader = _lines if _is_line_by_line(head.strip()) else _values
-    return reader(str(path), chain([head], chunks))
+    records = reader(str(path), chain([head], chunks))
+    start = list(islice(records, 1))
+    if start and (wrapped := _wrapped(start[0].fields)):
+        start += islice(records, 1)
+        if len(start) == 1:
+            return (replace(_record(str(path), number, item), unit="item") for number, item in enumerate(wrapped, 1))
+    return chain(start, records)
 
 
 def _is_line_by_line(head: str) -> bool:
     first, _, rest = head.partition("\n")
+    first, has_object_lines = first.strip(), bool(re.search(r'^\{ *".*\} *$', rest, re.MULTILINE))
     if first.startswith("["):
-        return False
-    if not first.startswith("{"):
-        return True
-    if not rest:  # one line so far: a wrapper around the records, or a long first record
-        return not re.match(rf'\{{\s*"({"|".join(_WRAPPERS)})"\s*:\s*\[', first) and len(first) > 60_000
-    return rest.lstrip().startswith("{") and not first.rstrip().endswith("[")
+        return first.endswith("]") and has_object_lines
+    if first.startswith("{") and rest and not first.endswith("}"):  # indented, or a first line that was cut off
+        return has_object_lines and not first.endswith(("[", "{"))
+    return True
 
 
 def _lines(source: str, chunks: Iterable[str]) -> Iterator[Record]:
@@ -77,25 +83,16 @@ def _record(source: str, number: int, value: Any) -> Record:
 
 def _values(source: str, chunks: Iterator[str]) -> Iterator[Record]:
     scanner = _Scanner(source, chunks)
-    alone = True
     while next_character := scanner.peek():
         if next_character == "[":
             yield from scanner.array()
         else:
-            line, value = scanner.line, scanner.value()
-            if alone and not scanner.peek() and (wrapped := _wrapped(value)):
-                for number, item in enumerate(wrapped, 1):
-                    record = _record(source, number, item)
-                    record.unit = "item"
-                    yield record
-            else:
-                yield _record(source, line, value)
-        alone = False
+            yield _record(source, scanner.line, scanner.value())
 
 
-def _wrapped(value: Any) -> list[Any] | None:
+def _wrapped(value: Mapping[str, Any]) -> list[Any] | None:
     """The records of a file like {"version": 1, "data": [...]}."""
-    if not isinstance(value, dict) or "text" in map(str.lower, value):
+    if "text" in map(str.lower, value):
         return None
     lists = [item for key, item in value.items() if key.lower() in _WRAPPERS and isinstance(item, list)]
     return lists[0] if len(lists) == 1 else None

@@ -26,7 +26,12 @@ class Layout:
     header: list[str]
     header_line: int
     names_a_wanted_column: bool
-    fit: float  # share of the sampled rows that are as wide as the header
+    fit: float  # share of the sampled rows below the header that are as wide as it
+    is_padded: bool  # a space follows each delimiter
+
+    @property
+    def rank(self) -> tuple[bool, bool, float, int]:
+        return self.names_a_wanted_column, len(self.header) > 1 and self.fit >= 0.5, self.fit, -self.header_line
 
 
 def read(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]:
@@ -45,7 +50,7 @@ def read(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]
     if bad := find_bad_character("".join(layout.header)):
         raise UserError(f"{source}, line {layout.header_line}: {bad[1]}.")
     header = _distinct(layout.header)
-    rows = _reader(chain(sample[layout.header_line :], lines), layout.delimiter, layout.quoted)
+    rows = _reader(chain(sample[layout.header_line :], lines), layout.delimiter, layout.quoted, layout.is_padded)
     while True:
         number = layout.header_line + rows.line_num + 1
         try:
@@ -62,7 +67,8 @@ def read(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]
             continue
         if len(row) < _width(layout.header) or not _is_blank(row[len(header) :]):
             problem = f"the row has {len(row)} cells and the header (line {layout.header_line}) has {len(header)}"
-            yield Record(source, number, {}, f"{problem}; put quotes around cells that hold {layout.delimiter!r}")
+            mend = f"quote cells that hold {layout.delimiter!r}" if len(row) > len(header) else "mend or remove it"
+            yield Record(source, number, {}, f"{problem}; {mend}")
         else:
             yield Record(source, number, dict(zip(header, row, strict=False)))
 
@@ -76,11 +82,7 @@ def find_layout(sample: list[str], options: ReadOptions) -> Layout | None:
         delimiters, sample = hint[1], ["\n", *sample[1:]]
     wanted = {simplify(name) for name in options.columns or ("text",)}
     layouts = [_layout(sample, delimiter, options.format != "unquoted-tsv", wanted) for delimiter in delimiters]
-    return max(
-        filter(None, layouts),
-        key=lambda layout: (layout.names_a_wanted_column, len(layout.header) > 1, layout.fit),
-        default=None,
-    )
+    return max(filter(None, layouts), key=lambda layout: layout.rank, default=None)
 
 
 def _layout(sample: list[str], delimiter: str, quoted: bool, wanted: set[str]) -> Layout | None:
@@ -107,14 +109,18 @@ def _layout(sample: list[str], delimiter: str, quoted: bool, wanted: set[str]) -
     for index in named[:1] or wide[:1]:
         line, header = rows[index]
         if named or all(is_name(name) for name in _names(header)):
-            fitting = sum(len(row) == len(header) for _, row in rows[index:])
-            return Layout(delimiter, quoted, _names(header), line, bool(named), fitting / (len(rows) + misquoted))
+            is_padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+            below = [row for _, row in rows[index + 1 :]]
+            fitting = sum(len(row) == len(header) or (is_padded and len(row) > len(header)) for row in below)
+            fit = fitting / (len(below) + misquoted) if below else float(index == 0)
+            return Layout(delimiter, quoted, _names(header), line, bool(named), fit, is_padded)
     return None
 
 
-def _reader(lines: Iterable[str], delimiter: str, quoted: bool) -> Any:
+def _reader(lines: Iterable[str], delimiter: str, quoted: bool, is_padded: bool = False) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    return csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, strict=True)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=is_padded, strict=True)
 
 
 def _bounded(source: str, lines: Iterable[str | None]) -> Iterator[str]:

@@ -75,6 +75,8 @@ def with_fastokens(definition: dict[str, Any], parse_special: bool) -> Backend |
     tokenizer = Tokenizer.from_json_str(json.dumps(definition))
 
     def encode(texts: list[str]) -> Encoded:
+        if any("\u180e" in text for text in texts):  # the one code point on which the two were found to differ
+            raise ValueError("fastokens' regex engine takes the Mongolian vowel separator for white space")
         ids, offsets = tokenizer.encode_batch_flat(texts, split_special_tokens=not parse_special)
         return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
 

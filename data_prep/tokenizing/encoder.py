@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from data_prep.console import notice
+from data_prep.errors import UserError
 from data_prep.store import digest
 from data_prep.tokenizing import backends
 from data_prep.tokenizing.backends import Backend, Encoded
@@ -63,7 +64,13 @@ class Encoder:
     def encode(self, texts: list[str]) -> Encoded:
         encoded = _attempt(self._fast, texts) if self._fast else None
         if encoded is None:
-            return self._reference(texts)
+            try:
+                return self._reference(texts)
+            except Exception as error:
+                raise UserError(
+                    f"The tokenizer raised {type(error).__name__} on a document. One cause is a character that it "
+                    "lacks when it has no unknown token. Use a tokenizer that covers the text."
+                ) from None
         self._spot_check(texts, *encoded)
         return encoded
 

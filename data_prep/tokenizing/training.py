@@ -26,7 +26,8 @@ def train(texts: list[str], vocab_size: int, kind: str, style: str) -> Any:
     sentinels = [f"<extra_id_{number}>" for number in range(min(MAX_SENTINELS, vocab_size // 10))]
     special = [pad, unk, cls, sep, mask, *sentinels]
     pattern = re.compile("|".join(map(re.escape, special)))
-    texts = [pattern.sub(" ", text) for text in texts]  # or a special token could be learnt as an ordinary one
+    # Broken up, or a special token's string could be learnt as an ordinary token.
+    texts = [pattern.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text) for text in texts]
     tokenizer = {"bpe": _bpe, "wordpiece": _wordpiece, "unigram": _unigram}[kind](texts, vocab_size, special)
     # The mask stands for a token with its leading space, so it must swallow the space typed before it.
     mask_token = AddedToken(mask, lstrip=kind != "wordpiece", special=True, normalized=False)

@@ -1,0 +1,66 @@
+"""A job array makes the same corpus as one process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from data_prep.cli import main
+from data_prep.plan import Part, Task
+from tests.data_prep.samples import TOKENIZER, contents, stories, write_jsonl
+from tests.slurm_cluster import slurm_cluster  # noqa: F401
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    """One large file, some small ones and an empty one, in a folder whose name a shell would mangle."""
+    folder, texts = tmp_path / "raw $(text); 'x'", stories(300)
+    folder.mkdir()
+    for number, (start, end) in enumerate([(0, 10), (10, 250), (250, 250), (250, 280), (280, 300)]):
+        write_jsonl(folder / f"{number}.jsonl", [{"text": texts[n % 290], "by": n % 31} for n in range(start, end)])
+    flags = ["--block-size", "16", "--shard-mb", "0.008", "--validation", "0.2", "--validation-group", "by"]
+    common = [str(folder), "--tokenizer", str(TOKENIZER), *flags]
+    main([*common, "--out", str(tmp_path / "alone")])
+    return [*common, "--out", str(tmp_path / "array")]
+
+
+@pytest.mark.parametrize("count", [2, 7])
+def test_tasks_share_the_work_and_finish_needs_them_all(tmp_path, capsys, arguments, count):
+    def shards():
+        return len(list(tmp_path.glob("array/*/*/receipts/*.json")))
+
+    for index in reversed(range(count)):
+        with pytest.raises(SystemExit, match="2"):
+            main([*arguments, "--finish"])
+        assert "lack shards" in capsys.readouterr().err
+        before = shards()
+        main([*arguments, "--shard", f"{index}/{count}"])
+        assert shards() > before
+    main([*arguments, "--finish"])
+    assert contents(tmp_path / "array") == contents(tmp_path / "alone")
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.lists(st.integers(0, 1000), min_size=1, max_size=12), st.integers(1, 20))
+def test_every_shard_has_exactly_one_task(sizes, count):
+    parts = [Part(index, False, size=size) for index, size in enumerate(sizes)]
+    turns = [Task(index, count).turns(parts, 100) for index in range(count)]
+    for part in parts:
+        shares = sorted(each[part.index] for each in turns if part.index in each)
+        assert shares and shares == [(turn, len(shares)) for turn in range(len(shares))]
+
+
+@pytest.mark.slow
+def test_the_script_on_a_real_slurm(tmp_path, arguments, slurm_cluster):  # noqa: F811
+    script = Path(__file__).parents[2] / "slurm" / "prep-array.sbatch"
+    env = slurm_cluster | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{slurm_cluster['PATH']}"}
+    command = ["sbatch", "--wait", "--array=1-2", "--cpus-per-task=2", script, *arguments]
+    result = subprocess.run(command, cwd=tmp_path, env=env, timeout=300)
+    logs = "".join(path.read_text() for path in tmp_path.glob("prep-*.log"))
+    assert result.returncode == 0 and "Task 0/2 is done" in logs and "Task 1/2 is done" in logs, logs
+    main([*arguments, "--finish"])
+    assert contents(tmp_path / "array") == contents(tmp_path / "alone")

@@ -1,0 +1,314 @@
+"""Files as people save them give the same documents as clean ones, or a message with the cause and place."""
+
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import json
+import lzma
+import tracemalloc
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from data_prep import UserError
+from data_prep.documents import read_documents
+from data_prep.settings import TextSettings
+from data_prep.sources import compression, json_files, plain_text, read_records
+from data_prep.sources.discovery import discover
+from data_prep.sources.fields import text_of, value_of
+from data_prep.sources.record import MAX_RECORD_CHARS, ReadOptions
+from tests.data_prep.samples import write_jsonl
+
+TEXTS = ["The café opened, as usual.", 'She said "no"; he left.', "Two lines\nin one cell", "NA", "007", "It’s 5 €"]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+COMPRESSORS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
+quick = settings(
+    max_examples=60, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+
+
+def table(rows, delimiter=",", header=("id", "text")):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=delimiter, lineterminator="\n").writerows([header, *(r.values() for r in rows)])
+    return buffer.getvalue()
+
+
+def columnar(kind, data):
+    sink = io.BytesIO()
+    if kind == "parquet":
+        pq.write_table(data, sink, row_group_size=2)
+    else:
+        with getattr(pa.ipc, kind)(sink, data.schema) as writer:
+            writer.write_table(data, max_chunksize=2)
+    return sink.getvalue()
+
+
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CLEAN = {
+    "a.jsonl": JSONL,
+    "a.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "a.csv": table(ROWS),
+    "a.tsv": table(ROWS, "\t"),
+    "a.txt": "\n\n".join(TEXTS) + "\n",
+}
+BINARY = {
+    "a.parquet": columnar("parquet", pa.Table.from_pylist(ROWS)),
+    "a.arrow": columnar("new_stream", pa.Table.from_pylist(ROWS)),
+    "a.feather": columnar("new_file", pa.Table.from_pylist(ROWS)),
+}
+FILES = {name: text.encode() for name, text in CLEAN.items()} | BINARY
+
+
+def documents(inputs, **options):
+    options = TextSettings(**{"document": "paragraph", **options})
+    sources = discover(inputs, options.read_options).sources
+    return [document for source in sources for document in read_documents(source, options, lambda _: None)]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(name, data, **options):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return [str(each.error) if each.error else each.text for each in documents(tmp_path / name, **options)]
+
+    return write_and_read
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_compressed_or_without_extension(read, name):
+    assert read(name, FILES[name]) == read("export.dat", FILES[name]) == TEXTS
+    for suffix, compress in COMPRESSORS.items():
+        two_streams = compress(FILES[name][:40]) + compress(FILES[name][40:])
+        assert read(name + suffix, two_streams) == read("download", two_streams) == TEXTS
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_encodings_and_line_ends(read, name):
+    text = CLEAN[name]
+    saved = [text.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")]
+    saved += [codecs.BOM_UTF16_BE + text.encode("utf-16-be"), text.replace("\n", "\r\n"), text.replace("\n", "\r")]
+    for data in [*saved, f"\n \n{text}\n\n", text.rstrip(), text + "\x1a"]:
+        assert read(name, data) == TEXTS
+    assert read(name, text.encode("cp1252"), encoding="cp1252") == read(name, text, encoding="cp1252") == TEXTS
+    with pytest.raises(UserError, match=rf"{name}, line \d: .*--encoding cp1252"):
+        read(name, text.encode("cp1252"))
+
+
+@pytest.mark.parametrize("column", ["text", " TEXT ", "Note"])
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_untidy_tables(read, delimiter, column):
+    text = table(ROWS, delimiter, ("id", column))
+    titles = ["", "Export of notes\n\n", f"Notes{delimiter}\n{delimiter}\n", f"sep={delimiter}\n", "# Made in May\n"]
+    for title in titles:
+        assert read("a.csv", title + text) == TEXTS
+    assert read("a.csv", f"{text}{delimiter}\n\n{text}") == TEXTS * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "options", "expected"),
+    [
+        ("a.csv", "My notes\ntext\nOne; two\nThree; four\n", {}, ["One; two", "Three; four"]),
+        ("a.csv", "note\nOne; two\nThree four\nFive six\n", {}, ["One; two", "Three four", "Five six"]),
+        ("a.csv", f"id,text\n1,{'long ' * 300_000}\n", {}, ["long " * 300_000]),
+        ("a.tsv", 'id\ttext\n1\t"Hi" she said\n2\t"Bye\n', {}, ['"Hi" she said', '"Bye']),
+        ("a.csv", 'id, note\n1, "One, two"\n2, Three four\n', {}, ["One, two", "Three four"]),
+        ("a.tsv", 'id\ttext\n1\t"Hi"\n', {"format": "unquoted-tsv"}, ['"Hi"']),
+        ("a.txt", table(ROWS, "\t"), {"text_field": "text"}, TEXTS),
+        ("a.txt", '{"text": "a"}', {}, ['{"text": "a"}']),
+        ("a.json", JSONL, {}, TEXTS),
+        ("a.jsonl", json.dumps(ROWS), {}, TEXTS),
+        ("a.json", json.dumps(TEXTS), {}, TEXTS),
+        ("a.json", json.dumps({"version": 1, "data": ROWS}), {}, TEXTS),
+        ("a.json", json.dumps({"data": ROWS}, indent=1), {}, TEXTS),
+        ("a.json", "\n".join(json.dumps(row, indent=1) for row in ROWS), {}, TEXTS),
+        ("a.jsonl", f"\ufeff{JSONL}\ufeff{JSONL}", {}, TEXTS * 2),
+        ("a.jsonl", b'{"text": "a", "x": [NaN, 1e999, "\\ud800", "\xff", ' + b"9" * 5000 + b"]}", {}, ["a"]),
+        ("a.jsonl", '{"Text": "a\u2028b"}\n{"text": null}', {}, ["a\u2028b", ""]),
+        (
+            "a.jsonl",
+            '{"url": "http://a.b/c", "at": "2024-01-01 10:00", "doc": {"body": "Two words"}}',
+            {},
+            ["Two words"],
+        ),
+        ("a.jsonl", '{"T": "a", "m": {"B": "b"}, "e": ""}', {"text_field": ["t", "e", "m.b"]}, ["a\n\nb"]),
+        (
+            "a.jsonl",
+            '{"turns": [{"say": "a"}, {"say": "b"}]}',
+            {"text_field": ["turns.say", "turns.0.say"]},
+            ["a\nb\n\na"],
+        ),
+        ("a.jsonl", '{"text": null, "by": "Some One"}\n' * 60 + '{"text": "a"}', {}, [""] * 60 + ["a"]),
+        ("a.md", "\n  # A\nb\n \nc\n", {"document": "file"}, ["  # A\nb\n \nc"]),
+        ("a.md", "\n  # A\nb\n \nc\n", {"document": "paragraph"}, ["  # A\nb", "c"]),
+        ("a.md", "\n  # A\nb\n \nc\n", {"document": "line"}, ["  # A", "b", "c"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 9 else "",
+)
+def test_shapes(read, name, data, options, expected):
+    assert read(name, data, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "options", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "SECRET\n', {}, "a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"other": "SECRET"}', {}, r"line 2: .*no field 'text' \(it has: other\)"),
+        ("a.jsonl", '{"text": "a"}\n{"text": 7}', {}, "line 2: .*holds a number"),
+        ("a.jsonl", '{"text": "SECRET \\ud800"}', {}, "line 1: .*surrogate"),
+        ("a.jsonl", '{"title": "A SECRET", "body": "My SECRET"}', {}, "title, body. Choose with --text-field"),
+        ("a.jsonl", '{"a": {"b": "SECRET"}}', {"text_field": "c"}, "no field 'c'. Give --text-field one of: a.b"),
+        ("a.csv", "id\n1\n2\n", {}, "no field that holds text"),
+        ("a.jsonl", '{"a": 1}', {}, "no field that holds text"),
+        ("a.jsonl", '{"text": "a", "x": ' + "[" * 300 + "]" * 300 + "}", {}, "line 1: .*200 levels"),
+        ("a.json", "[" * 100_000, {}, "line 1: .*200 levels"),
+        ("a.json", '[\n{"text": "a"},\n{"text": SECRET}]', {}, "line 3: not valid JSON"),
+        ("a.json", '[\n{"text": "SECRET"}', {"on_error": "skip"}, "line 2: the JSON array is cut off"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,SECRET, unquoted\n', {}, "line 4: the row has 3 cells"),
+        ("a.csv", 'id,text\n1,a\n2,"SECRET\n3,b\n', {"on_error": "skip"}, "line 3: a quote opens"),
+        ("a.csv", "1,This SECRET is a sentence.\n2,And so is this.\n", {}, "no header row"),
+        ("a.csv", "text,text\nA SECRET,My SECRET\n", {}, "text#1, text#2"),
+        ("a.txt", b"a\nb\n\nc\nSECRET \xff\n", {"document": "passage"}, "a.txt, line 5: a byte is not valid"),
+        ("a.txt", bytes(range(256)) * 9, {}, "binary data"),
+        ("a.zip", b"PK\3\4SECRET", {}, "Unpack"),
+        ("a.parquet", b"SECRET", {}, "not a parquet file"),
+        ("a.txt", "a", {"encoding": "klingon"}, "--encoding klingon is unknown"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 10 else "",
+)
+def test_faults_name_the_place_and_never_the_text(read, name, data, options, message):
+    with pytest.raises(UserError, match=message) as caught:
+        read(name, data, **options)
+    assert "SECRET" not in str(caught.value)
+
+
+@pytest.mark.parametrize("bad", ["not json", '{"text": "cut', "[1, 2]", "7"])
+@pytest.mark.parametrize("line", [1, 2, 3])
+def test_a_bad_line_anywhere_is_skipped_alone(read, bad, line):
+    lines = ['{"text": "a"}', '{"text": "b"}']
+    lines.insert(line - 1, bad)
+    found = read("a.jsonl", "\n".join(lines), on_error="skip")
+    assert f"a.jsonl, line {line}: " in found.pop(line - 1)
+    assert found == ["a", "b"]
+
+
+def test_unused_columns_may_hold_anything(read):
+    not_utf8 = pa.array([b"\xff", b"ok"]).view(pa.string())
+    data = pa.table({"at": pa.array([2**62, 0], pa.timestamp("ms")), "raw": not_utf8, "text": ["a", "b"]})
+    assert read("a.arrow", columnar("new_file", data)) == ["a", "b"]
+    with pytest.raises(UserError, match="row 1: a byte is not valid"):
+        read("a.arrow", columnar("new_file", data), text_field="raw")
+
+
+@pytest.mark.parametrize("name", [*(f"a.jsonl{suffix}" for suffix in COMPRESSORS), *BINARY])
+def test_a_file_cut_anywhere_is_an_error(read, name):
+    data = BINARY.get(name) or COMPRESSORS[name.removeprefix("a.jsonl")](JSONL.encode())
+    for size in range(0, len(data), 8 if name in BINARY else 1):
+        with pytest.raises(UserError, match=r"cut.off"):
+            read(name, data[:size], on_error="skip")
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_damaged_second_stream_is_an_error(read, suffix):
+    stream = COMPRESSORS[suffix](JSONL.encode())
+    with pytest.raises(UserError, match="damaged"):
+        read(f"a.jsonl{suffix}", stream + b"?" + stream[1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '["'), ("a.csv", "text\n"), ("a.txt", "")]
+)
+def test_a_huge_record_is_refused_before_its_end(read, name, start):
+    megabyte = gzip.compress(b"x" * 1_000_000)
+    never_reached = b"damage"
+    with pytest.raises(UserError, match=f"over the limit of {MAX_RECORD_CHARS:,}"):
+        read(f"{name}.gz", gzip.compress(start.encode()) + megabyte * 80 + never_reached)
+
+
+@pytest.mark.parametrize(
+    ("name", "unit"), [("a.txt.gz", "word "), ("a.json.gz", f'"{"word " * 999}",')], ids=["txt", "json"]
+)
+def test_one_long_line_takes_bounded_memory(tmp_path, name, unit):
+    start, end = (b"[", b'""]') if "json" in name else (b"", b"")
+    body = gzip.compress(unit.encode() * (1_000_000 // len(unit)))
+    (tmp_path / name).write_bytes(gzip.compress(start) + body * 40 + gzip.compress(end))
+    tracemalloc.start()
+    words = sum(record.fields["text"].count("word") for record in read_records(tmp_path / name))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert words == 40 * (1_000_000 // len(unit)) * unit.count("word")
+    assert peak < 5_000_000
+
+
+@quick
+@given(st.lists(st.text(), min_size=1, max_size=6), st.sampled_from([None, 1]), st.booleans(), st.integers(1, 40))
+def test_json_keeps_any_text_at_any_chunk_size(read, monkeypatch, texts, indent, escape, chunk):
+    rows = [{"text": text, "n": 12345.5} for text in texts]
+    assert read("a.jsonl", "\n".join(json.dumps(row, ensure_ascii=escape) for row in rows)) == texts
+    array = json.dumps(rows, indent=indent, ensure_ascii=escape)
+    records = json_files._values("a", iter([array[start : start + chunk] for start in range(0, len(array), chunk)]))
+    assert [record.fields for record in records] == rows
+
+
+@quick
+@given(st.lists(st.text(' ab,;|\t"\né漢'), min_size=1, max_size=6), st.sampled_from(",;\t"))
+def test_tables_keep_any_text(read, texts, delimiter):
+    assert read("a.csv", table([{"id": id, "text": text} for id, text in enumerate(texts)], delimiter)) == texts
+
+
+@quick
+@given(st.text("ab é\n\n", max_size=200), st.integers(1, 30))
+def test_passages_are_bounded_lose_nothing_and_ignore_chunking(read, monkeypatch, text, chunk):
+    monkeypatch.setattr(plain_text, "PASSAGE_CHARS", 5)
+    monkeypatch.setattr(plain_text, "MAX_PASSAGE_CHARS", 20)
+    text = "a " * 2100 + text  # past what is read at once to find the encoding
+    monkeypatch.setattr(compression, "CHUNK_BYTES", 1 << 16)
+    passages = read("a.txt", text, document="passage")
+    assert max(map(len, passages)) <= 20
+    assert "".join("".join(passages).split()) == "".join(text.split())
+    monkeypatch.setattr(compression, "CHUNK_BYTES", chunk)
+    assert read("a.txt", text.replace("\n", "\r\n"), document="passage") == passages
+
+
+def test_passages_end_at_blank_lines(read):
+    paragraph = "A line of text.\n" * 99 + "The end."
+    assert read("a.txt", "\n \n".join([paragraph] * 7), document="passage") == [
+        "\n \n".join([paragraph] * count) for count in (3, 3, 1)
+    ]
+
+
+def test_strays_in_a_folder_are_skipped_and_listed(tmp_path):
+    (tmp_path / "sub").mkdir()
+    wanted = [write_jsonl(tmp_path / name, [name]) for name in ("a[1].jsonl", "part-00000", "sub/b.JSONL")]
+    strays = {
+        "README.md": b"# Data",
+        ".DS_Store": b"x",
+        "logo.png": bytes(range(99)),
+        "get.py": b"x = 1",
+        "a.txt~": b"x",
+    }
+    for name, data in strays.items():
+        (tmp_path / name).write_bytes(data)
+    (tmp_path / "sub" / "loop").symlink_to(tmp_path)
+    found = discover([tmp_path, wanted[0]], ReadOptions())
+    assert [source.path for source in found.sources] == wanted
+    assert sorted(found.skipped) == sorted(str(tmp_path / name) for name in strays)
+    assert [each.text for each in documents([f"{tmp_path}/*.py", tmp_path / "README.md"])] == ["x = 1", "# Data"]
+
+
+def test_missing_inputs(tmp_path):
+    for inputs, message in [("owner/name", "write hf:owner/name"), (tmp_path, "holds no text"), ([], "No input")]:
+        with pytest.raises(UserError, match=message):
+            documents(inputs)
+
+
+def test_records_keep_their_other_fields_and_place(tmp_path):
+    (tmp_path / "a.csv").write_text('Survey\nReview Text;Label\n"a\nb";007\nc;NA\n')
+    records = list(read_records(tmp_path / "a.csv", ReadOptions(columns=("label",))))
+    found = [(text_of(record, "review_text"), value_of(record, "label"), record.place) for record in records]
+    assert found == [("a\nb", "007", f"{tmp_path}/a.csv, line 3"), ("c", "NA", f"{tmp_path}/a.csv, line 5")]
