@@ -5,11 +5,12 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 STOPPED_STATUS = 75  # EX_TEMPFAIL: stopped, resumable
+INTERRUPTED_STATUS = 128 + signal.SIGINT
 EXIT_SECONDS = 5.0
 
 
@@ -22,15 +23,24 @@ class Stop:
         self._last_asked: float | None = None
         self._longest_step = 0.0
         self._handlers: dict[int, Any] = {}
+        self._announces = self._was_interrupted = False
 
     def __enter__(self) -> "Stop":
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._on_signal) for number in SIGNALS}
+            self.catch_signals(announce=True)
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: set from outside Python
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker gets the deadline, but not the handlers of this process."""
+        return vars(self) | {"_handlers": {}, "_was_interrupted": False}
+
+    def catch_signals(self, announce: bool) -> None:
+        self._announces = announce
+        self._handlers = {number: signal.signal(number, self._on_signal) for number in SIGNALS}
 
     def is_due(self, save_seconds: float) -> bool:
         """Ask once a step. The limit leaves room for another step, a save that is under way and a last one."""
@@ -41,11 +51,16 @@ class Stop:
         return self.reason is not None
 
     def _on_signal(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and self.reason == "SIGINT":
-            raise KeyboardInterrupt
+        if number == signal.SIGINT:
+            if self._was_interrupted:
+                raise KeyboardInterrupt
+            self._was_interrupted = True
+        if self.reason:
+            return
         self.reason = signal.Signals(number).name
-        if os.environ.get("RANK", "0") == "0":  # not print, which the signal may have interrupted
-            os.write(2, f"\n{self.reason}: saving after this step. Two Ctrl-Cs stop at once.\n".encode())
+        if self._announces and os.environ.get("RANK", "0") == "0":
+            with suppress(OSError):  # not print, which the signal may have interrupted
+                os.write(2, f"\n{self.reason}: saving after this step. Two Ctrl-Cs stop at once.\n".encode())
 
 
 @contextmanager
@@ -72,6 +87,6 @@ def exit_on_second_interrupt() -> None:
         while interrupts < 2:
             interrupts += os.read(reader, 1)[0] == signal.SIGINT
         os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")  # the progress bar hides the cursor
-        os._exit(128 + signal.SIGINT)
+        os._exit(INTERRUPTED_STATUS)
 
     threading.Thread(target=watch, name="interrupts", daemon=True).start()

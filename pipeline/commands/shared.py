@@ -1,14 +1,43 @@
 """What the commands that take a config have in common."""
 
 import argparse
-from collections.abc import Callable, Sequence
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from pipeline.api import Result
+from data_prep.errors import exit_on_user_error
+from pipeline.api import Result, train
 from pipeline.config import RunConfig
 from pipeline.config_loader import Config, config_from_arguments, parser_for
+from pipeline.launch.failures import WorkerError, ending_together, print_failure
+from pipeline.launch.ranks import own_place
+from pipeline.launch.slurm import adopt_srun_task
 from pipeline.notices import report
-from pipeline.stopping import STOPPED_STATUS, Stop
+from pipeline.stopping import INTERRUPTED_STATUS, STOPPED_STATUS, exit_on_second_interrupt
+
+
+@contextmanager
+def as_command(arguments: Sequence[str] | None) -> Iterator[list[str]]:
+    """Yields the arguments, and turns each ending into its exit status. With None, the process is the command's own."""
+    owns_process = arguments is None
+    adopt_srun_task()
+    if owns_process:
+        exit_on_second_interrupt()
+    try:
+        with exit_on_user_error(), ending_together() if owns_process and own_place().count > 1 else nullcontext():
+            try:
+                yield list(sys.argv[1:] if arguments is None else arguments)
+            finally:
+                if owns_process:  # a signal that comes twice must not change the exit status
+                    for number in (signal.SIGTERM, signal.SIGUSR1):
+                        signal.signal(number, signal.SIG_IGN)
+    except WorkerError as failure:
+        print_failure(failure)
+        raise SystemExit(failure.status) from None
+    except KeyboardInterrupt:
+        raise SystemExit(INTERRUPTED_STATUS) from None
 
 
 def parse_config(schema: type[Config], arguments: Sequence[str], prog: str, description: str) -> Config:
@@ -25,11 +54,8 @@ def command_parser(prog: str, description: str | None) -> argparse.ArgumentParse
 
 
 def train_and_report(config: RunConfig, load_task: Callable[[], Any]) -> Result:
-    """`load_task` imports and returns the function that makes the task, once signals are being caught."""
-    with Stop(config.train.time_limit_minutes) as stop:
-        from pipeline.lifecycle import start
-
-        result = start(config, load_task(), stop)
+    """`load_task` is as for `api.train`."""
+    result = train(config, load_task)
     if not result.finished:
         raise SystemExit(STOPPED_STATUS)
     report("".join(f"{key} {value:.4f}\n" for key, value in result.metrics.items()) + f"model: {result.model}")

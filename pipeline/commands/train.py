@@ -1,8 +1,8 @@
 """`pretrain [CONFIG]`"""
 
 from collections.abc import Sequence
-from typing import Any
 
+from pipeline.api import load_task
 from pipeline.commands.shared import parse_config, train_and_report
 from pipeline.config import PretrainConfig
 from pipeline.shipped import presets
@@ -25,9 +25,3 @@ def main(arguments: Sequence[str]) -> None:
         + "".join(f"  pretrain {name:8}{summary}\n" for name, summary in COMMANDS.items())
     )
     train_and_report(parse_config(PretrainConfig, arguments, "pretrain", description), load_task)
-
-
-def load_task() -> Any:
-    from pipeline.pretraining import pretraining_task
-
-    return pretraining_task

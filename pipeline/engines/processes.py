@@ -7,10 +7,14 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate import Accelerator
 
 from data_prep.errors import UserError
 from pipeline.config import TrainConfig
+from pipeline.launch import meeting
+from pipeline.launch.in_force import check_processes, overrule_accelerate
+from pipeline.launch.ranks import own_place, share_machine, was_launched
+from pipeline.launch.slurm import adopt_srun_task
 
 Result = TypeVar("Result")
 
@@ -19,23 +23,34 @@ class Processes:
     def __init__(self, config: TrainConfig) -> None:
         self.timeout = timedelta(minutes=config.timeout_minutes)
         cpu = not torch.cuda.is_available()
-        backend = "gloo" if cpu and int(os.environ.get("WORLD_SIZE", 1)) > 1 else "nccl"  # the default means "choose"
+        adopt_srun_task()
+        place = own_place()
+        check_processes(config, gpus=0 if cpu else torch.cuda.device_count())
+        overrule_accelerate(config)
+        if was_launched():
+            os.environ.update(place.variables())
+            share_machine()
+            if threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]:
+                torch.set_num_threads(int(threads))  # torch may have been imported before the variable was set
+            meeting.join("gloo" if cpu else "nccl", self.timeout)
         self.accelerator = Accelerator(
             cpu=cpu,  # unless told so, Accelerate makes each CPU process a run of its own
             mixed_precision="no",  # engines autocast, and the guard scales fp16's loss, alike under every strategy
             dynamo_backend="no",
-            kwargs_handlers=[InitProcessGroupKwargs(backend=backend, timeout=self.timeout)],
         )
         self.device: torch.device = torch.device("cpu") if cpu else self.accelerator.device
-        self.rank: int = self.accelerator.process_index
-        self.count: int = self.accelerator.num_processes
-        self.local_count = int(os.environ.get("LOCAL_WORLD_SIZE", self.count))
+        self.rank, self.count, self.local_count = place.rank, place.count, place.local_count
+        if (self.accelerator.process_index, self.accelerator.num_processes) != (self.rank, self.count):
+            raise UserError(
+                f"{self.count} processes were started, but Accelerate counts {self.accelerator.num_processes}. "
+                "Make no Accelerator of your own before the run."
+            )
         self.is_main = self.rank == 0
         self._group = self.new_host_group()
 
     def new_host_group(self) -> Any:
         """A thread that talks to other processes needs a group of its own."""
-        return dist.new_group(backend="gloo", timeout=self.timeout) if self.count > 1 else None
+        return meeting.new_host_group(self.timeout) if self.count > 1 else None
 
     def sum(self, numbers: Sequence[float]) -> list[float]:
         if self.count == 1:
@@ -56,12 +71,20 @@ class Processes:
         try:
             outcome = action()
         except UserError as error:
-            outcome = error
+            if self.count == 1:
+                raise
+            outcome = error if self.is_main else UserError(f"{own_place()}: {error}")
         outcomes = self.gather(outcome, group)
         for outcome in outcomes:
             if isinstance(outcome, UserError):
                 raise outcome
         return outcomes
+
+    def together(self, action: Callable[[], Result]) -> Result:
+        """As `each`, for a result that stays in its process."""
+        own: list[Result] = []
+        self.each(lambda: own.append(action()))
+        return own[0]
 
     def on_main(self, action: Callable[[], Result], group: Any = None) -> Result:
         return self.each(action if self.is_main else lambda: None, group)[0]  # type: ignore[return-value]

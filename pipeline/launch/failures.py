@@ -1,0 +1,148 @@
+"""One failing process ends them all, and only the first failure is told, whatever launcher started them.
+
+The first to fail writes its exit status to the rendezvous store. A thread in every process watches for it, and so
+ends even one that is stuck in a collective.
+"""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NoReturn
+
+from data_prep.errors import UserError
+from pipeline.launch import meeting
+from pipeline.launch.ranks import own_place
+from pipeline.stopping import INTERRUPTED_STATUS, STOPPED_STATUS
+
+POLL_S = 0.25
+ECHO_S = 1.0  # for the others to make the same mistake, or for the launcher to notice a killed process first
+UNWIND_S = 3.0  # for the main thread to mark the run as failed and give up its lease
+LINGER_S = 15.0  # for the others to hear, before the store goes away with rank 0
+ARRIVAL = timedelta(minutes=2)  # for rank 0 to come, when a process fails before they have met
+
+
+class WorkerError(Exception):
+    """The failure that ended a run's processes. The text is empty if another process tells it."""
+
+    def __init__(self, text: str, status: int) -> None:
+        super().__init__(text, status)
+        self.text, self.status = text, status
+
+    def __str__(self) -> str:
+        return self.text or "A process on another node failed."
+
+
+def print_failure(failure: WorkerError) -> None:
+    if failure.text:
+        sys.stderr.write(f"error: {failure.text}\n")  # in one piece
+
+
+@contextmanager
+def ending_together(tell: Callable[[WorkerError], None] = print_failure) -> Iterator[None]:
+    """Around all that a process does, when it is one of several. On a failure it ends the process."""
+    alarm = _Alarm(tell)
+    try:
+        yield
+    except KeyboardInterrupt:
+        _exit(INTERRUPTED_STATUS)
+    except WorkerError:  # of this node's own workers, which have agreed on it
+        raise
+    except SystemExit as ending:
+        if meeting.has_met() and ending.code != STOPPED_STATUS:
+            alarm.sound(ending)
+        alarm.leave()
+        raise
+    except Exception as error:
+        alarm.sound(error)
+    alarm.leave()
+
+
+class _Alarm:
+    def __init__(self, tell: Callable[[WorkerError], None]) -> None:
+        self.tell, self.place = tell, own_place()
+        self.heard, self.unwound, self.leaving = threading.Event(), threading.Event(), threading.Event()
+        self.watcher = threading.Thread(target=self._watch, name="failures", daemon=True)
+        self.watcher.start()
+
+    def sound(self, error: BaseException) -> NoReturn:
+        try:
+            store = meeting.meet(ARRIVAL)
+            if not self.heard.is_set() and store.add("failed", 1) == 1:
+                failure = self._described(error, everywhere=self._all_have(store, "failed", ECHO_S))
+                self.tell(failure)
+                store.set("status", str(failure.status))
+        except (RuntimeError, OSError, UserError):  # nobody can be reached
+            failure = self._described(error, everywhere=False)
+            self.tell(failure)
+            _exit(failure.status)
+        self.unwound.set()
+        self.watcher.join()
+        _exit(1)
+
+    def leave(self) -> None:
+        """Wait for the others: launchers end them when the first process exits, and rank 0 may still be writing."""
+        if not meeting.has_met():
+            self.leaving.set()
+            return
+        store = meeting.meet(ARRIVAL)
+        try:
+            if store.add("done", 1) == self.place.count:
+                store.set("all done", "")
+            store.wait(["all done"])
+        except RuntimeError as error:
+            self.sound(error)
+        self.leaving.set()
+        self.watcher.join()
+        meeting.disband()
+        store.add("left", 1)
+        self._linger(store)
+
+    def _watch(self) -> None:
+        store = None
+        try:
+            while not (store and store.check(["status"])):
+                if self.leaving.wait(POLL_S):
+                    return
+                if not store and meeting.has_met():
+                    store = meeting.connect(ARRIVAL)
+            ending = WorkerError("", int(store.get("status")))
+            self.heard.set()
+            store.add("left", 1)
+            self.unwound.wait(UNWIND_S)
+            self._linger(store)
+        except RuntimeError:
+            time.sleep(UNWIND_S)
+            ending = WorkerError(f"{self.place} has lost contact with rank 0 at {os.environ['MASTER_ADDR']}.", 1)
+        self.tell(ending)
+        _exit(ending.status)
+
+    def _linger(self, store: Any) -> None:
+        if meeting.hosts_store():
+            self._all_have(store, "left", LINGER_S)
+
+    def _all_have(self, store: Any, counter: str, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not (complete := store.add(counter, 0) >= self.place.count) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return complete
+
+    def _described(self, error: BaseException, everywhere: bool) -> WorkerError:
+        if isinstance(error, UserError):
+            return WorkerError(str(error) if everywhere else f"{self.place}: {error}", 2)
+        summary = f"{type(error).__name__}: {error}".partition("\n")[0]
+        if isinstance(error, RuntimeError) and "timed out" in summary.lower().replace("timeout", "timed out"):
+            summary += "\nAnother process did not come in time. If it is only slow, raise train.timeout_minutes."
+        return WorkerError(f"{self.place} failed: {summary}\n\n{''.join(traceback.format_exception(error))}", 1)
+
+
+def _exit(status: int) -> NoReturn:
+    """Without Python's own shutdown, which would wait for threads that wait for the others."""
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,121 @@
+"""Start a run's processes on this machine, unless a launcher has."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from multiprocessing import Pipe
+from typing import Any, TypeVar
+
+from data_prep.errors import UserError
+from pipeline.config import TrainConfig
+from pipeline.launch import meeting
+from pipeline.launch.failures import UNWIND_S, WorkerError
+from pipeline.launch.ranks import STARTED_BY, Place, own_place, share_machine, was_launched
+from pipeline.launch.slurm import adopt_srun_task
+from pipeline.launch.travel import pack
+from pipeline.stopping import Stop, sheltering_compilers
+
+Result = TypeVar("Result")
+POLL_S = 0.05
+
+
+def on_every_process(config: TrainConfig, work: Callable[[], Result], stop: Stop | None = None) -> Result:
+    """`work()` here, or in new workers with the first one's result. Their copy of `stop` follows this one."""
+    adopt_srun_task()
+    if (count := workers_to_start(config)) > 1:
+        return _in_workers(count, pack((work, stop)), stop)
+    share_machine()
+    result = work()
+    meeting.release_host_groups()
+    return result
+
+
+def workers_to_start(config: TrainConfig) -> int:
+    has_node_to_itself = os.environ.get(STARTED_BY) == "srun" and own_place().local_count == 1
+    if was_launched() and not has_node_to_itself:
+        return 1
+    if config.processes != "auto":
+        return config.processes
+    import torch
+
+    return max(1, torch.cuda.device_count())
+
+
+def _in_workers(count: int, parcel: bytes, stop: Stop | None) -> Any:
+    node = own_place()
+    places = [Place(node.rank * count + local, node.count * count, local, count) for local in range(count)]
+    env = os.environ | {STARTED_BY: "pretrain", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with ExitStack() as cleanup:
+        listener = None
+        if node.count == 1:  # opened here, so that nobody takes the port before rank 0 is ready
+            listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0), backlog=4 * count))
+            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
+        workers = []
+        for place in places:
+            workers.append(_Worker(place, env, listener if place.rank == 0 else None))
+            cleanup.callback(workers[-1].end)
+        for worker in workers:
+            with suppress(OSError):
+                worker.connection.send_bytes(parcel)
+        return _outcome(workers, stop)
+
+
+class _Worker:
+    """It stays in our process group, so that Ctrl-Z and a kill of the group reach it."""
+
+    def __init__(self, place: Place, env: dict[str, str], listener: socket.socket | None) -> None:
+        self.place = place
+        self.messages: list[Any] = []
+        self.connection, theirs = Pipe()
+        inherited = [theirs.fileno(), *([listener.fileno()] if listener else [])]
+        env = env | place.variables() | ({meeting.LISTENER: str(listener.fileno())} if listener else {})
+        command = [sys.executable, "-P", "-m", "pipeline.launch.worker", str(theirs.fileno())]
+        with theirs, sheltering_compilers():  # until it is ready for signals
+            self.process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, pass_fds=inherited)
+
+    def poll(self) -> int | None:
+        status = self.process.poll()
+        with suppress(EOFError, OSError):
+            while self.connection.poll():
+                self.messages.append(self.connection.recv())
+        return status
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.connection.close()
+
+
+def _outcome(workers: Sequence[_Worker], stop: Stop | None) -> Any:
+    passed_on, deadline = False, float("inf")
+    while True:
+        time.sleep(POLL_S)
+        statuses = [worker.poll() for worker in workers]
+        failures = [message for worker in workers for message in worker.messages if isinstance(message, WorkerError)]
+        if failures:
+            deadline = min(deadline, time.monotonic() + 2 * UNWIND_S)
+            if None not in statuses or time.monotonic() > deadline:
+                first = max(failures, key=lambda failure: bool(failure.text))
+                raise UserError(first.text) if first.status == 2 and not was_launched() else first
+            continue
+        for worker, status in zip(workers, statuses, strict=True):
+            if status or (status == 0 and not worker.messages):
+                raise WorkerError(f"{worker.place} {_how_it_ended(status)}", 1)
+        if None not in statuses:
+            return workers[0].messages[0]
+        if stop and stop.reason and not passed_on:
+            passed_on = True
+            for worker in workers:  # not as a signal: one that was sent to the whole group would then come twice
+                with suppress(OSError):
+                    worker.connection.send(stop.reason)
+
+
+def _how_it_ended(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL. The usual cause is too little host memory."
+    return f"was killed by signal {-status} ({signal.strsignal(-status)})." if status < 0 else f"exited with {status}."

@@ -1,0 +1,63 @@
+"""Talk to SLURM, and make a task of `srun` look like a worker of torchrun."""
+
+import os
+import re
+import subprocess
+import zlib
+from contextlib import suppress
+
+from data_prep.errors import UserError
+from pipeline.launch.ranks import STARTED_BY, Place, was_launched
+
+FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and salloc's shell have step numbers from here on
+PORTS = range(20000, 30000)  # under the ports that the kernel hands out
+
+
+def ask(*command: str) -> str:
+    """The output of one of SLURM's commands."""
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    except FileNotFoundError:
+        raise UserError(f"{command[0]} was not found. Run this on a machine of the SLURM cluster.") from None
+    if done.returncode:
+        raise UserError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
+    return done.stdout.strip()
+
+
+def adopt_srun_task() -> None:
+    """Otherwise each task would be a run of its own."""
+    env = os.environ
+    if was_launched() or not _is_one_of_several_tasks():
+        return
+    here = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
+    place = Place(int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_LOCALID"]), here)
+    env.update(place.variables() | {STARTED_BY: "srun"})
+    if "MASTER_ADDR" not in env:
+        env["MASTER_ADDR"] = "127.0.0.1" if here == place.count else _address(first_node(env["SLURM_STEP_NODELIST"]))
+    # The same in all tasks, and different for each step and each return of a job.
+    step = " ".join(env.get(f"SLURM_{name}", "") for name in ("JOB_ID", "STEP_ID", "SRUN_COMM_PORT"))
+    env.setdefault("MASTER_PORT", str(PORTS[zlib.crc32(step.encode()) % len(PORTS)]))
+
+
+def tasks_per_node(text: str) -> list[int]:
+    """2(x3),1 -> [2, 2, 2, 1]"""
+    return [int(tasks) for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(nodes or 1))]
+
+
+def first_node(nodes: str) -> str:
+    """gpu[07-09,12],cpu1 -> gpu07"""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def _is_one_of_several_tasks() -> bool:
+    is_step = int(os.environ.get("SLURM_STEP_ID", FIRST_SPECIAL_STEP)) < FIRST_SPECIAL_STEP
+    is_typed = "SLURM_PTY_PORT" in os.environ and os.isatty(0)  # into `srun --pty bash`, where only one task listens
+    return is_step and not is_typed and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def _address(node: str) -> str:
+    """A node's name need not resolve. It is the fallback in a container without scontrol."""
+    with suppress(UserError):
+        if found := re.search(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", node)):
+            return found[1]
+    return node
