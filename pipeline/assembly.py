@@ -1,6 +1,8 @@
 """Put the parts of a run together."""
 
 from dataclasses import replace
+from functools import cache
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -48,11 +50,12 @@ def assemble(
     schedule = Schedule(config.optim, record.steps, record.warmup)
     schedule.factor(record.steps)  # the user's own schedule fails now, not after the warm-up
     guard = Guard(config.train, config.optim.clip, engine.config.precision == "fp16", source.describe)
-    best, monitor, hooks = Best(config.eval), Monitor(config.log, engine, source), Hooks(config.hooks, engine)
+    best, hooks, setup = Best(config.eval), Hooks(config.hooks, engine, folder.path), setup_of(engine)
+    monitor = Monitor(config.log, engine, task, source, layout, schedule)
     stateful: dict[str, Any] = {"guard": guard, "best": best, "monitor": monitor, "hooks": hooks}
 
     def state() -> dict[str, Any]:
-        about = {"family": task.scoring.family, "facts": task.facts, "record": record.to_json()}
+        about = {"family": task.scoring.family, "facts": task.facts, "setup": setup, "record": record.to_json()}
         return {"finished": run.finished} | about | {name: part.state_dict() for name, part in stateful.items()}
 
     saver = Saver(config.checkpoint, folder, engine, task.tokenizer, state)
@@ -85,7 +88,7 @@ def build_engine(
     torch.manual_seed(config.seed)  # every process starts from the same weights
     model = load_model(checkpoint, config.model) if checkpoint else task.make_model()
     parameters = parameter_count(model)
-    train = settle(config.train, choices, model, task, steps, processes)
+    train = settle(config, choices, model, task, steps, processes)
     speedups = Speedups(bool(train.fast_head), train.gradient_checkpointing, bool(train.compile))
     engine = engine_type(build_scorer(model, task.scoring, speedups).train(), processes, train, config.optim)
 
@@ -98,6 +101,23 @@ def build_engine(
     if warning := unused_gpu_warning(processes.device):
         notify(warning)
     return engine
+
+
+def setup_of(engine: Engine) -> dict[str, Any]:
+    """For the report and the model card."""
+    return {
+        "architecture": type(engine.model).__name__,
+        "parameters": parameter_count(engine.model),
+        "device": device_name(engine.processes.device),
+        "processes": engine.processes.count,
+        "engine": engine.name,
+        "versions": _versions(),
+    }
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in ("blocktrain", "torch", "transformers", "accelerate", "tokenizers")}
 
 
 def layout_for(engine: Engine) -> Layout:

@@ -3,14 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from data_prep.errors import UserError
-from pipeline.config import TrainConfig
+from pipeline.config import RunConfig, TrainConfig
 from pipeline.data.batches import evened
-from pipeline.engines.hardware import choose_precision, free_memory
+from pipeline.engines.hardware import choose_precision
 from pipeline.engines.processes import Processes
-from pipeline.model.cost import activation_bytes, parameter_count
+from pipeline.micro_batch import rows_that_fit
+from pipeline.model.cost import parameter_count
 from pipeline.model.proof import Proof
 from pipeline.model.speedups import Speedups, missing_compiler
 from pipeline.notices import notify
@@ -19,14 +18,13 @@ from pipeline.task import Task
 SAVED = ("precision", "compile", "fast_head", "micro_batch_size")
 COMPILE_REPAYS_AFTER_S = 300
 ROUGH_FLOPS = {"cuda": 5e13, "cpu": 1e11}
-CPU_TOKENS = 4096  # a larger micro-batch is no faster on a CPU
 
 
 def settle(
-    asked: TrainConfig, saved: dict[str, Any], model: Any, task: Task, steps: int, processes: Processes
+    config: RunConfig, saved: dict[str, Any], model: Any, task: Task, steps: int, processes: Processes
 ) -> TrainConfig:
     """`saved` is what an earlier start of this run chose."""
-    device, proof = processes.device, Proof(model, task.scoring)
+    asked, device, proof = config.train, processes.device, Proof(model, task.scoring)
 
     def decide(key: str, worthwhile: bool, obstacle: Any) -> bool:
         wish = getattr(asked, key)
@@ -46,7 +44,7 @@ def settle(
     speedups = Speedups(fast_head, gradient_checkpointing=True)
     speedups = Speedups(fast_head, decide("gradient_checkpointing", False, lambda: proof.speedups(speedups)))
 
-    flops = 6 * parameter_count(model) * task.length * asked.batch_size * steps / processes.count
+    flops = 6 * parameter_count(model) * (task.mean_length or task.length) * asked.batch_size * steps / processes.count
     is_long = flops / ROUGH_FLOPS[device.type] > COMPILE_REPAYS_AFTER_S
     routes_tokens = hasattr(model.config, "num_experts_per_tok")  # its shapes change with the data
     compiled = decide(
@@ -57,14 +55,7 @@ def settle(
 
     wish = saved.get("precision", "auto") if asked.precision == "auto" else asked.precision
     precision: Any = choose_precision(wish, device, overflows_fp16=task.scoring.family == "span")
+    train = replace(asked, precision=precision, compile=compiled, fast_head=fast_head)
     size = saved.get("micro_batch_size") if asked.micro_batch_size == "auto" else asked.micro_batch_size
-    size = size or _rows_that_fit(model, task.length, precision, speedups, processes)
-    size = evened(min(processes.gather(size)), asked.batch_size, processes.count)
-    return replace(asked, precision=precision, compile=compiled, fast_head=fast_head, micro_batch_size=size)
-
-
-def _rows_that_fit(model: Any, length: int, precision: str, speedups: Speedups, processes: Processes) -> int:
-    on_cpu = processes.device == torch.device("cpu")
-    room = 0.8 * free_memory(processes.device) / (processes.local_count if on_cpu else 1) - 18 * parameter_count(model)
-    rows = int(room / activation_bytes(model, length, precision, speedups))
-    return max(1, min(rows, CPU_TOKENS // length) if on_cpu else rows)
+    size = size or rows_that_fit(model, task, train, config.optim, processes, trains=steps > 0)
+    return replace(train, micro_batch_size=evened(size, asked.batch_size, processes.count))

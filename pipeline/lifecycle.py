@@ -1,17 +1,18 @@
 """One start of a run: find where it stands, take its folder, train, and leave it stopped or finished."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
 from data_prep.errors import UserError
 from pipeline import loop
 from pipeline.api import Result
-from pipeline.assembly import assemble
+from pipeline.assembly import assemble, setup_of
 from pipeline.checkpoints.durable import write_text
 from pipeline.checkpoints.export import export, saved_architecture
 from pipeline.checkpoints.folder import HISTORY_FILE, RunFolder
@@ -20,11 +21,16 @@ from pipeline.checkpoints.store import Checkpoint, checkpoints_in, find_checkpoi
 from pipeline.config import RunConfig
 from pipeline.config_loader import as_tree
 from pipeline.engines.processes import Processes
+from pipeline.launch.visibility import check_same_data, check_shared_folder
+from pipeline.micro_batch import remedies
 from pipeline.model.build import folder_fingerprint
 from pipeline.monitor.console import ConsoleProgress
 from pipeline.monitor.history import History
+from pipeline.monitor.profiler import Profiler
+from pipeline.monitor.report import Report
+from pipeline.monitor.trackers import Tracker, check_installed
 from pipeline.notices import notify, quieten_libraries
-from pipeline.stopping import Stop
+from pipeline.stopping import Stop, sheltering_compilers
 from pipeline.task import Task
 
 
@@ -32,9 +38,12 @@ def start(config: RunConfig, make_task: Callable[[Any, Any], Task], stop: Stop) 
     if not config.out:
         raise UserError("No run folder is given. Set out, as in --out=runs/first.")
     quieten_libraries()
+    check_installed(config.log)
     processes, folder = Processes(config.train), RunFolder(config.out)
     processes.on_main(folder.check_is_free_or_ours)
-    task = make_task(config, processes.on_main(lambda: saved_architecture(folder.path, config.model)))
+    architecture = processes.on_main(lambda: saved_architecture(folder.path, config.model))
+    task = processes.together(lambda: make_task(config, architecture))
+    check_same_data(processes, task.identity)
     request = request_for(config, task)
 
     status = processes.on_main(folder.read)
@@ -48,15 +57,18 @@ def start(config: RunConfig, make_task: Callable[[Any, Any], Task], stop: Stop) 
         processes.on_main(folder.lease.acquire)
         if processes.is_main:
             cleanup.callback(folder.lease.release)
+        check_shared_folder(processes, folder.path)
         record, checkpoint = starting_point(request, folder, processes)
-        run = assemble(config, task, record, processes, folder, stop, checkpoint)
+        with sheltering_compilers(), explaining_memory(config):
+            run = assemble(config, task, record, processes, folder, stop, checkpoint)
         _announce(run, task, record)
         cleanup.callback(run.monitor.close)
-        processes.on_main(lambda: _begin(config, run, task, record, folder))
+        processes.on_main(lambda: _begin(run, task, record, folder))
         try:
             if checkpoint and record.run_id != checkpoint.state["record"]["run_id"]:
                 run.saver.save(run.step)  # from now on the branch does not need its parent
-            loop.train(run)
+            with explaining_memory(run.config):
+                loop.train(run)
             processes.on_main(lambda: _end(run, task, folder))
         except Exception:
             if processes.count == 1:  # with more, the others may never join the save
@@ -67,6 +79,14 @@ def start(config: RunConfig, make_task: Callable[[Any, Any], Task], stop: Stop) 
                     folder.update(state="failed")
             raise
     return Result(run.finished, run.step, run.monitor.results, folder.path / "model" if run.finished else None)
+
+
+@contextmanager
+def explaining_memory(config: RunConfig) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(f"The device ran out of memory. {remedies(config.train, config.optim)}") from error
 
 
 def request_for(config: RunConfig, task: Task) -> Request:
@@ -92,21 +112,28 @@ def starting_point(request: Request, folder: RunFolder, processes: Processes) ->
 
 
 def _announce(run: loop.Run, task: Task, record: Record) -> None:
-    train = run.config.train
+    train, length = run.config.train, f"up to {task.length}" if task.varying_shapes else task.length
     notify(
-        f"{record.steps:,} steps of {train.batch_size} x {task.length} tokens, in micro-batches of "
+        f"{record.steps:,} steps of {train.batch_size} x {length} tokens, in micro-batches of "
         f"{train.micro_batch_size}; warm-up {record.warmup:,} steps"
     )
     for line in task.describe_data(run.source, record.steps):
         notify(line)
 
 
-def _begin(config: RunConfig, run: loop.Run, task: Task, record: Record, folder: RunFolder) -> None:
-    own_step = run.step if checkpoints_in(folder.path) else 0
+def _begin(run: loop.Run, task: Task, record: Record, folder: RunFolder) -> None:
+    config, own_step = run.config, run.step if checkpoints_in(folder.path) else 0
     status = {"blocktrain": version("blocktrain"), "record": record.to_json(), "facts": task.facts}
-    folder.begin(own_step, config.checkpoint.pin, **status)
+    folder.begin(own_step, config.checkpoint.pin, **status, setup=setup_of(run.engine), diagnoses={})
     write_text(folder.path / "config.yaml", yaml.safe_dump(as_tree(run.config, escape=True), sort_keys=False))
-    run.monitor.listeners += [History(folder.path / HISTORY_FILE, own_step), ConsoleProgress(run.step, record.steps)]
+    history, listeners = History(folder.path / HISTORY_FILE, own_step), run.monitor.listeners
+    run.monitor.pace.carry_on(history.rows[-1] if history.rows else {})
+    listeners += [history, Report(folder, history, run.monitor.diagnosis.said)]
+    with sheltering_compilers():  # W&B starts a process
+        listeners += [Tracker(name, config, record.run_id, own_step) for name in dict.fromkeys(config.log.trackers)]
+    if config.log.profile_steps:
+        listeners.append(Profiler(folder.path, config.log.profile_steps, run.step, record.steps))
+    listeners.append(ConsoleProgress(run.step, record.steps))
 
 
 def _end(run: loop.Run, task: Task, folder: RunFolder) -> None:

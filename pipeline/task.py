@@ -31,7 +31,13 @@ class Task:
     """About the data, as JSON, for reports and the model card."""
     describe_data: Callable[[Any, int], list[str]] = lambda source, steps: []
     """Lines to show before the start."""
-    extra_evaluation: "Callable[[Engine, Any], dict[str, float]] | None" = None
-    """(engine, layout) -> more evaluation metrics, under their full keys."""
+    extra_evaluation: "Callable[[Engine, Any, int], dict[str, float]] | None" = None
+    """(engine, layout, step) -> more evaluation metrics, under their full keys."""
+    scores_own_metrics: bool = False
+    """Whether extra_evaluation, and not the evaluator, calls eval.metrics."""
+    varying_shapes: bool = False
+    """Whether batches come in a few padded shapes rather than in one."""
+    mean_length: int | None = None
+    """Usual tokens in a row, where rows differ in length."""
     exports_best: bool = False
     """Whether model/ is the best checkpoint rather than the last."""

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data_prep.errors import UserError
+from pipeline.checkpoints.durable import writing
 from pipeline.checkpoints.store import find_checkpoint
 from pipeline.commands.shared import command_parser
-from pipeline.notices import quieten_libraries, report
+from pipeline.notices import notify, quieten_libraries, report
 
 DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
@@ -22,7 +23,11 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--out", type=Path, help="a new or empty folder; default: RUN/exports/step-N-DTYPE")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
+    parser.add_argument("--push", metavar="REPO", help="also upload it to this Hub repository, created as private")
+    parser.add_argument("--public", action="store_true", help="with --push: let everyone read it")
     options = parser.parse_args(arguments)
+    if options.public and not options.push:
+        raise UserError("--public says how to upload. Add --push REPO.")
 
     checkpoint = find_checkpoint(options.run, options.step, options.best)
     if options.out and options.out.exists() and (options.out.is_file() or any(options.out.iterdir())):
@@ -30,7 +35,23 @@ def main(arguments: Sequence[str]) -> None:
     run = checkpoint.path.parent.parent if checkpoint.path.parent.name == "checkpoints" else checkpoint.path.parent
     out = options.out or run / "exports" / f"step-{checkpoint.step}-{options.dtype}"
     from pipeline.checkpoints.export import export
+    from pipeline.checkpoints.hub import open_repository, push
 
     quieten_libraries()
-    export(checkpoint, out.resolve(), options.dtype, options.trust_remote_code)
+    repository = open_repository(options.push, options.public) if options.push else None
+    # A folder that the user made may be a mount point or the working folder, which cannot be replaced.
+    within = out / "export" if options.out and out.is_dir() else None
+    export(checkpoint, (within or out).resolve(), options.dtype, options.trust_remote_code)
+    if within:
+        _move_up(within)
     report(str(out))
+    if repository:
+        push(out, repository, f"Upload step {checkpoint.step}")
+        notify(f"Uploaded to {repository}.")
+
+
+def _move_up(folder: Path) -> None:
+    with writing(folder.parent):
+        for file in sorted(folder.iterdir(), key=lambda file: file.name == "config.json"):  # nothing loads without it
+            file.rename(folder.parent / file.name)
+        folder.rmdir()

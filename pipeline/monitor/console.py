@@ -3,30 +3,37 @@
 import sys
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from pipeline.monitor.history import Row
+from pipeline.monitor.history import Listener, Row
+from pipeline.monitor.wording import duration
 from pipeline.notices import notify
 
 SHOWN = {"train/loss": "loss {:.4f}", "train/lr": "lr {:.2e}", "perf/tokens_per_s": "{:,.0f} tokens/s"}
 
 
-class ConsoleProgress:
+class ConsoleProgress(Listener):
     def __init__(self, first_step: int, steps: int) -> None:
         self.steps, self.bar = steps, None
         if sys.stderr.isatty():
-            columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
-            self.bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
+            columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+            self.bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=4, redirect_stdout=False)
             self.task = self.bar.add_task("starting", total=steps, completed=first_step)
             self.bar.start()
 
+    def advance(self, step: int) -> None:
+        if self.bar:
+            self.bar.update(self.task, completed=step)
+
     def log(self, row: Row) -> None:
-        training = "  ".join(form.format(row[key]) for key, form in SHOWN.items() if key in row)
-        evaluation = "  ".join(f"{key} {value:.4f}" for key, value in row.items() if key.startswith("eval/"))
+        training = [form.format(row[key]) for key, form in SHOWN.items() if key in row]
+        if row.get("perf/eta_s"):
+            training.append(f"{duration(row['perf/eta_s'])} left")
+        evaluation = [f"{key} {value:.4f}" for key, value in row.items() if key.startswith("eval/")]
         if self.bar and training:
-            self.bar.update(self.task, completed=row["step"], description=training)
-        for text in filter(None, [None if self.bar else training, evaluation]):
-            notify(f"step {row['step']}/{self.steps}  {text}")
+            self.bar.update(self.task, description="  ".join(training))
+        if shown := evaluation if self.bar else training + evaluation:
+            notify("  ".join([f"step {row['step']}/{self.steps}", *shown]))
 
     def close(self) -> None:
         if self.bar:

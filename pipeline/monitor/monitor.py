@@ -1,23 +1,24 @@
 """Turn what happens in the loop into rows of metrics, and hand them to whoever listens."""
 
-import time
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
+
+from torch._dynamo.utils import counters
 
 from pipeline.config import LogConfig
-from pipeline.data.batches import BatchSource, MicroBatch
+from pipeline.data.batches import BatchSource, Layout, MicroBatch
 from pipeline.engines import Engine
-from pipeline.monitor.history import Row
-from pipeline.monitor.view import StepView, call_metric, load_metrics
-
-
-class Listener(Protocol):
-    def log(self, row: Row) -> None: ...
-
-    def close(self) -> None: ...
+from pipeline.model.cost import FlopCount
+from pipeline.monitor.diagnosis import Diagnosis, Vitals
+from pipeline.monitor.evaluation import loss_metrics
+from pipeline.monitor.history import Listener, Row
+from pipeline.monitor.metrics import UserMetrics, joined
+from pipeline.monitor.pace import Pace
+from pipeline.monitor.peaks import peak_memory, peak_rate
+from pipeline.optim.schedule import Schedule
+from pipeline.task import Task
 
 
 @dataclass(frozen=True)
@@ -36,59 +37,81 @@ class Outcome:
 
 
 class Monitor:
-    def __init__(self, config: LogConfig, engine: Engine, source: BatchSource) -> None:
-        self.config, self.engine, self.source = config, engine, source
-        self.metrics = load_metrics(config.metrics)
+    """Every process has one and makes the same calls. Only a logged step waits for the device or the others."""
+
+    def __init__(
+        self, config: LogConfig, engine: Engine, task: Task, source: BatchSource, layout: Layout, schedule: Schedule
+    ) -> None:
+        self.config, self.engine, self.source, self.layout, self.schedule = config, engine, source, layout, schedule
+        self.metrics = UserMetrics(config.metrics)
+        self.diagnosis = Diagnosis(engine, task, source, schedule)
+        self.flops = FlopCount.of(engine.model, task.scoring.family)
+        self.pace = Pace(engine.processes.count * peak_rate(engine.processes.device, engine.config.precision))
         self.listeners: list[Listener] = []
         self.tokens = self.skipped = 0
         self.results: Row = {}  # the latest evaluation
-        self._seconds: Counter[str] = Counter()
-        self._window_start, self._window_tokens = time.perf_counter(), 0
+        self._graphs = _compiled_graphs()
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._seconds[activity] += time.perf_counter() - start  # type: ignore[assignment]
+        before = _compiled_graphs()
+        with self.pace.timing(activity):
+            yield
+        self._graphs += _compiled_graphs() - before  # evaluation has graphs of its own
 
     def after_step(self, outcome: Outcome, evaluation: Row, is_last: bool) -> None:
+        step, compiled, self._graphs = outcome.step, _compiled_graphs() > self._graphs, _compiled_graphs()
         self.tokens += outcome.tokens
         self.skipped += not outcome.applied
-        self._window_tokens += outcome.tokens
-        # The first step is logged so that an error in the user's metrics comes at once.
-        if evaluation or is_last or outcome.step == 1 or outcome.step % self.config.every == 0 or not outcome.applied:
-            self.log(outcome.step, self._training_row(outcome), evaluation)
+        self.diagnosis.see_step(outcome.loss if outcome.applied else None, outcome.micro_batches, compiled)
+        self.pace.end_step(outcome.tokens, self.flops(self.engine.config.batch_size, outcome.tokens, outcome.targets))
+        for listener in self.listeners:
+            listener.advance(step)
+        if evaluation or is_last or step == 1 or step % self.config.every == 0 or not outcome.applied:
+            self.log(step, joined(self._built_in(outcome, is_last), self._custom(outcome)), evaluation)
+        elif self.pace.steps == 1:
+            self._custom(outcome)  # after a resume, too, a fault in the user's metrics comes at once
 
     def log(self, step: int, training: Row, evaluation: Row) -> None:
         self.results = evaluation or self.results
+        row = joined(joined({"step": step}, training), evaluation)
         for listener in self.listeners:
-            listener.log({"step": step} | training | evaluation)
-        self._window_start, self._window_tokens = time.perf_counter(), 0
-        self._seconds.clear()
+            listener.log(row)
 
     def close(self) -> None:
-        for listener in self.listeners:
-            listener.close()
+        with ExitStack() as closing:
+            for listener in self.listeners:
+                closing.callback(listener.close)
 
     def state_dict(self) -> dict[str, Any]:
         return {"tokens": self.tokens, "skipped": self.skipped, "results": self.results}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.tokens, self.skipped, self.results = state["tokens"], state["skipped"], state["results"]
+        self.tokens, self.skipped = state.get("tokens", 0), state.get("skipped", 0)
+        self.results = state.get("results", {})
 
-    def _training_row(self, outcome: Outcome) -> Row:
-        seconds = time.perf_counter() - self._window_start - self._seconds["eval"] - self._seconds["save"]
-        row = {
-            "train/loss": outcome.loss,
-            "train/accuracy": outcome.accuracy,
+    def _built_in(self, outcome: Outcome, is_last: bool) -> Row:
+        engine, processes = self.engine, self.engine.processes
+        row = loss_metrics("train", outcome.loss, outcome.accuracy, engine.scorer.scoring) | {
             "train/lr": outcome.lr,
             "train/grad_norm": outcome.gradient_norm,
+            "train/weight_norm": float(engine.weight_norm()),
             "train/tokens": self.tokens,
             "train/epochs": self.source.epochs_by(outcome.step),
             "train/skipped_steps": self.skipped,
-            "perf/tokens_per_s": self._window_tokens / seconds,
         }
-        view = StepView(outcome.step, self.engine, outcome.micro_batches[0])
-        for metric in self.metrics:
-            row |= call_metric(metric, view)
-        return row
+        row |= self.pace.row(steps_left=0 if is_last else self.schedule.steps - outcome.step)
+        own = Vitals(*self.pace.usual_wait(), self.diagnosis.recompiling_steps, peak_memory(processes.device))
+        vitals = processes.gather(own)
+        self.diagnosis.judge(outcome.step, self.pace.steps, row["perf/mfu"], vitals)
+        return row | {"perf/peak_memory_gb": max(each.peak_memory for each in vitals) / 1e9}
+
+    def _custom(self, outcome: Outcome) -> Row:
+        if self.metrics:
+            rows = self.source.rows(outcome.step)
+            self.metrics.add_batch(outcome.step, self.engine, outcome.micro_batches[0], rows, self.layout)
+        return self.metrics.means(self.engine.processes)
+
+
+def _compiled_graphs() -> int:
+    return counters["stats"]["unique_graphs"]

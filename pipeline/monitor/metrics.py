@@ -1,0 +1,116 @@
+"""The user's metrics: what they see, what they may return, and how that adds up over batches and processes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from data_prep.errors import UserError
+from data_prep.user_code import blame, load_user_code, name_of
+from pipeline.data.batches import NO_TARGET, Layout, MicroBatch, Rows, Tensors
+from pipeline.engines import Engine
+from pipeline.engines.processes import Processes
+from pipeline.monitor.history import Row
+
+
+class StepView:
+    """A metric's one argument. Each attribute is computed when first read."""
+
+    def __init__(self, step: int, engine: Engine, micro_batch: MicroBatch) -> None:
+        self.step, self.model = step, engine.model
+        self._engine, self._micro_batch = engine, micro_batch
+
+    @cached_property
+    def batch(self) -> Tensors:
+        return {name: tensor.clone() for name, tensor in self._real_rows.items()}
+
+    @cached_property
+    def targets(self) -> Tensor:
+        labels = self._engine.scorer.aligned_labels(self._real_rows)
+        return labels[labels != NO_TARGET]
+
+    @cached_property
+    def logits(self) -> Tensor:
+        return self._engine.scorer.target_logits(self._real_rows).float()
+
+    @cached_property
+    def predictions(self) -> Tensor:
+        return self.logits.argmax(dim=-1)
+
+    @cached_property
+    def losses(self) -> Tensor:
+        return functional.cross_entropy(self.logits, self.targets, reduction="none")
+
+    @cached_property
+    def _real_rows(self) -> Tensors:
+        count = len(self._micro_batch.rows)
+        return self._engine.to_device({name: tensor[:count] for name, tensor in self._micro_batch.tensors.items()})
+
+
+class UserMetrics:
+    def __init__(self, references: list[Any]) -> None:
+        self.functions = [(reference, load_user_code(reference)) for reference in references]
+        self._sums: dict[str, np.ndarray] = {}  # key -> numerator and denominator
+
+    def __bool__(self) -> bool:
+        return bool(self.functions)
+
+    def add_batch(self, step: int, engine: Engine, micro_batch: MicroBatch, rows: Rows, layout: Layout) -> None:
+        """All processes must call it together. One with only filler works on borrowed rows, which do not count."""
+        counts = bool(micro_batch.rows)
+        if not counts:
+            micro_batch = next(replace(layout, rank=0).micro_batches(rows))
+        view = StepView(step, engine, micro_batch)
+        engine.call(lambda _: self.add(view, micro_batch.targets, counts))
+
+    def add(self, view: Any, weight: float, counts: bool = True) -> None:
+        """A number is a mean over `weight` things. A pair is a sum and a count."""
+        given: set[str] = set()
+        for reference, function in self.functions:
+            with blame(reference):
+                result = function(view)
+            if not isinstance(result, Mapping) or not all(isinstance(key, str) and key for key in result):
+                raise UserError(f"{name_of(reference)} must return a dict of numbers with names as keys.")
+            if repeated := given & result.keys():
+                raise UserError(f"{name_of(reference)} gives '{min(repeated)}', as another metric does. Rename one.")
+            given |= result.keys()
+            for key, value in result.items():
+                is_pair = isinstance(value, tuple) and len(value) == 2
+                numbers = [_number(each, key, reference) for each in (value if is_pair else [value])]
+                addend = numbers if is_pair else [numbers[0] * weight, weight] if weight else [0.0, 0.0]
+                if counts:
+                    self._sums[key] = self._sums.get(key, np.zeros(2)) + addend
+
+    def means(self, processes: Processes) -> Row:
+        """Of all that every process has added since the last call."""
+        totals: dict[str, np.ndarray] = {}
+        for sums in processes.gather(self._sums) if self else ():
+            totals |= {key: totals.get(key, 0) + pair for key, pair in sums.items()}
+        self._sums = {}
+        return {key: float(total / count) if count else float("nan") for key, (total, count) in totals.items()}
+
+
+def joined(row: Row, more: Row) -> Row:
+    if taken := row.keys() & more.keys():
+        raise UserError(f"A metric in log.metrics or eval.metrics gives '{min(taken)}', which is taken. Rename it.")
+    return row | more
+
+
+def _number(value: Any, key: str, reference: Any) -> float:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return float(value.full_tensor() if hasattr(value, "full_tensor") else value.detach())
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    if not isinstance(value, Real):
+        shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+        raise UserError(
+            f"{name_of(reference)} gives a {type(value).__name__}{shape} for '{key}'. "
+            "Return one number, or a (sum, count) pair."
+        )
+    return float(value)
