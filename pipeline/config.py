@@ -96,8 +96,8 @@ class FsdpConfig:
 class DeepSpeedConfig:
     """Used with train.strategy=deepspeed."""
 
-    stage: Literal[1, 2, 3] = 2
-    """ZeRO stage."""
+    stage: Literal["auto", 1, 2, 3] = "auto"
+    """ZeRO stage. auto is the one in train.deepspeed.config, else 2."""
     offload: bool = False
     """Keep optimizer state in host memory."""
     config: str | None = path()

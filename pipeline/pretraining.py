@@ -104,7 +104,7 @@ def _facts(corpora: Corpora) -> dict[str, Any]:
             "fingerprint": corpus.fingerprint,
             "weight": corpora.weights[name],
             "tokens": {split: int(corpus.token_counts(split).sum()) for split in ("train", "validation")},
-            "counts": corpus.counts,
+            "counts": {key: corpus.counts[key] for key in ("train", "validation", "dropped")},
         }
         for name, corpus in corpora.training.items()
     }

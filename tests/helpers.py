@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from pipeline import cli, pretrain
+from pipeline.config import PretrainConfig
+from pipeline.config_loader import load_config
 
 CORPUS = Path(__file__).parent / "fixtures" / "corpus-v1"
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -51,6 +53,10 @@ def run(out, model="bert", **settings):
     return pretrain(tiny(out, model, **settings))
 
 
+def load(config):
+    return load_config(PretrainConfig, config)
+
+
 def flags(config):
     return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in config.items()]
 
@@ -90,3 +96,13 @@ class StopAt:
     def on_step(self, view):
         if view.step == self.step:
             signal.raise_signal(signal.SIGUSR1)
+
+
+def files(folder):
+    """Every file's content and time, to show that nothing was touched."""
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def results(out):
+    """The history without its timings."""
+    return [{key: value for key, value in row.items() if not key.startswith("perf/")} for row in history(out)]

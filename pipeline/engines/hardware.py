@@ -24,6 +24,14 @@ def tune(device: torch.device) -> None:
             ctypes.CDLL(None).mallopt(setting, value)
 
 
+def choose_attention_kernel(device: torch.device, precision: str, length: int) -> None:
+    """On a CPU, SDPA's fused bf16 kernel is slower on short blocks than its plain one. These switches serve CPUs too."""
+    plain = device.type == "cpu" and precision == "bf16" and length <= 512
+    torch.backends.cuda.enable_flash_sdp(not plain)
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(plain)
+    torch.compiler.config.cache_key_tag = "plain attention" * plain  # or cached graphs would ignore the switches
+
+
 def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)

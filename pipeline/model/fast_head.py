@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batches import NO_TARGET, Tensors
-from pipeline.model.fused_loss import FusedLoss, LogitTransform, score_chunk
+from pipeline.model.fused_loss import FusedLoss, LogitTransform, softmax_pass
 
 
 class FastHead:
     def __init__(self, model: Any, max_targets: int | None) -> None:
         self.model, self.max_targets = model, max_targets
         self.transform = LogitTransform.of(model.config)
-        self.score_chunk = score_chunk
+        self.softmax_pass = softmax_pass
 
     def __call__(self, inputs: Tensors, labels: Tensor) -> tuple[Any, Tensor, Tensor]:
         """The model's output (its logits a placeholder), the summed loss and the number of right guesses."""
@@ -23,7 +23,7 @@ class FastHead:
 
         def fused(hidden: Tensor) -> tuple[Tensor, Tensor]:
             flat = hidden.flatten(0, -2), layer.weight, layer.bias, labels.flatten()
-            return FusedLoss.apply(*flat, self.score_chunk, self.transform, torch.is_grad_enabled())
+            return FusedLoss.apply(*flat, self.softmax_pass, self.transform, torch.is_grad_enabled())
 
         def capture(_: Any, __: Any, result: tuple[Tensor, Tensor]) -> Tensor:
             results.extend(result)

@@ -11,6 +11,7 @@ from torch import Tensor
 from pipeline.data.batches import NO_TARGET
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -25,32 +26,28 @@ class LogitTransform:
         scale = (getattr(architecture, "logit_scale", None) or 1) / (getattr(architecture, "logits_scaling", None) or 1)
         return cls(scale, getattr(architecture, "final_logit_softcapping", None))
 
+    def logits(self, products: Tensor, bias: Tensor | None) -> Tensor:
+        logits = products.float() if bias is None else products + bias
+        logits = logits if self.scale == 1 else logits * self.scale
+        return torch.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
 
-def score_chunk(
-    products: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitTransform, with_gradient: bool
-) -> tuple[Tensor, Tensor]:
-    """The summed loss and the number of right guesses. `products` is overwritten with the loss's gradient."""
-    logits = products.float() if bias is None else products.float() + bias
-    if transform.scale != 1:
-        logits = logits * transform.scale
-    if transform.soft_cap:
-        logits = torch.tanh(logits / transform.soft_cap) * transform.soft_cap
-    is_target, index = (labels != NO_TARGET)[:, None], labels.clamp(min=0)[:, None]
-    shifted = logits - logits.amax(dim=1, keepdim=True)
-    weights = shifted.exp()
-    total, at_label = weights.sum(dim=1, keepdim=True), shifted.gather(1, index)
-    loss = torch.where(is_target, total.log() - at_label, 0).sum()
-    correct = (is_target & (at_label == 0)).sum()
-    if with_gradient:
-        gradient = weights * (is_target / total)
-        if torch.compiler.is_compiling():  # fuses into one pass, where a scatter would not
-            gradient = gradient - (torch.arange(logits.shape[1], device=labels.device) == labels[:, None]).float()
-        else:
-            gradient.scatter_add_(1, index, -is_target.float())
-        if transform.soft_cap:
-            gradient = gradient * (1 - (logits / transform.soft_cap) ** 2)
-        products.copy_(gradient if transform.scale == 1 else gradient * transform.scale)
-    return loss, correct
+    def backward(self, gradient: Tensor, logits: Tensor) -> Tensor:
+        gradient = gradient if self.scale == 1 else gradient * self.scale
+        return gradient * (1 - (logits / self.soft_cap) ** 2) if self.soft_cap else gradient
+
+
+def softmax_pass(products: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's log-sum-exp, that sum's gradient, and the largest logit. Compiled, it reads a chunk from memory once."""
+    logits = transform.logits(products, bias)
+    largest = logits.amax(dim=1)
+    if torch.compiler.is_compiling():
+        weights = (logits - largest[:, None]).exp()
+        share_of_largest = 1 / weights.sum(dim=1)
+        probabilities = weights * share_of_largest[:, None]
+    else:  # the same in fewer kernels
+        probabilities = logits.softmax(dim=1)
+        share_of_largest = probabilities.amax(dim=1)
+    return largest - share_of_largest.log(), transform.backward(probabilities, logits).to(products.dtype), largest
 
 
 class FusedLoss(torch.autograd.Function):
@@ -63,7 +60,7 @@ class FusedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         labels: Tensor,
-        score: Callable[..., tuple[Tensor, Tensor]],
+        softmax: Callable[..., tuple[Tensor, Tensor, Tensor]],
         transform: LogitTransform,
         with_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
@@ -76,14 +73,22 @@ class FusedLoss(torch.autograd.Function):
         with torch.autocast(device, enabled=False):
             matrix, offsets = weight.to(dtype), None if bias is None else bias.detach().float()
             for rows, row_labels in zip(hidden.to(dtype).chunk(chunks), labels.chunk(chunks), strict=True):
+                is_target, index = row_labels != NO_TARGET, row_labels.clamp(min=0)
+                at_label = torch.arange(len(rows), device=rows.device), index
                 products = rows @ matrix.T
-                chunk_loss, chunk_correct = score(products, offsets, row_labels, transform, with_gradient)
-                loss, correct = loss + chunk_loss, correct + chunk_correct
+                label_logits = transform.logits(products[at_label], None if offsets is None else offsets[index])
+                log_total, gradient, largest = softmax(products, offsets, transform)
+                del products
+                loss = loss + torch.where(is_target, log_total - label_logits, 0).sum()
+                correct = correct + (is_target & (label_logits >= largest - ROUNDING)).sum()
                 if with_gradient:
-                    hidden_gradients.append(products @ matrix)
-                    weight_gradient = _added(weight_gradient, products.T @ rows)
+                    gradient[at_label] = transform.backward((label_logits - log_total).expm1(), label_logits).to(dtype)
+                    counted = is_target.to(dtype)  # applied to the small factors, not to the chunk
+                    hidden_gradients.append(gradient @ matrix * counted[:, None])
+                    weight_gradient = _added(weight_gradient, gradient.T @ (rows * counted[:, None]))
                     if bias is not None:
-                        bias_gradient = _added(bias_gradient, rows.new_ones(len(rows)) @ products)
+                        bias_gradient = _added(bias_gradient, counted @ gradient)
+                del gradient
         if with_gradient:
             ctx.gradients = torch.cat(hidden_gradients).float(), weight_gradient, bias_gradient
         ctx.mark_non_differentiable(correct)

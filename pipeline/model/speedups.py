@@ -41,7 +41,7 @@ def build_scorer(model: Any, scoring: Scoring, speedups: Speedups, backend: str 
         for block in transformer_blocks(model):
             block.compile(backend=backend, dynamic=False)
         if scorer.fast_head:
-            scorer.fast_head.score_chunk = torch.compile(scorer.fast_head.score_chunk, backend=backend, dynamic=False)
+            scorer.fast_head.softmax_pass = torch.compile(scorer.fast_head.softmax_pass, backend=backend, dynamic=False)
     return scorer
 
 

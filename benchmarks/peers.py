@@ -1,0 +1,43 @@
+"""`Trainer` on a corpus's blocks, as its documentation sets it up."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
+
+from data_prep import Corpus
+from pipeline.config import ObjectiveConfig
+from pipeline.engines.hardware import choose_precision
+from pipeline.objectives.span import SpanCorruption
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def best_flags(family: str, compiled: bool = True) -> dict[str, Any]:
+    precision = choose_precision("auto", DEVICE, overflows_fp16=family == "span")
+    flags = {"bf16": precision == "bf16", "fp16": precision == "fp16", "torch_compile": compiled}
+    if DEVICE.type == "cuda":
+        flags |= {"tf32": precision == "bf16", "dataloader_num_workers": 2}
+    return flags | {"optim": "adamw_torch_fused"}
+
+
+def make_trainer(model: Any, corpus: Corpus, family: str, block_size: int, **arguments: Any) -> Trainer:
+    tokenizer = corpus.load_tokenizer()
+    model.config.use_cache = False
+    if hasattr(model, "sparse_prediction"):
+        model.sparse_prediction = True
+    masking = DataCollatorForLanguageModeling(tokenizer) if family == "mlm" else None
+    spans = SpanCorruption(ObjectiveConfig(), tokenizer, block_size) if family == "span" else None
+
+    def collate(blocks: list[np.ndarray]) -> dict[str, torch.Tensor]:
+        ids = np.stack(blocks)
+        if masking:
+            return masking(list(torch.from_numpy(ids)))
+        keys = np.random.randint(2**62, size=len(ids), dtype=np.uint64)
+        arrays = spans.collate(ids, keys) if spans else {"input_ids": ids, "labels": ids}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": DEVICE.type == "cpu"}
+    settings = TrainingArguments(dataloader_drop_last=True, **quiet, **arguments)
+    return Trainer(model, settings, collate, train_dataset=corpus.blocks("train", block_size))

@@ -1,0 +1,92 @@
+"""Tokens/s and peak memory of `pretrain` and of `Trainer`, on the same model, batch, precision and dropout.
+
+Each side trains in a process of its own. After a warm-up they take turns, and medians are compared.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+
+from benchmarks.cases import CASES, TOKENIZERS, Case, toy
+from benchmarks.pacing import Contestant
+from benchmarks.peers import DEVICE
+from data_prep import Corpus, prepare, train_tokenizer
+from pipeline.commands.demo import write_standard_library
+from pipeline.config import ModelConfig
+from pipeline.engines.hardware import choose_precision, device_name
+from pipeline.model.architecture import fit_to_corpus, load_architecture
+
+SIDES = {
+    "trainer": "Trainer, best flags",
+    "trainer-tuned": "Trainer, best flags, our CPU settings",
+    "trainer-default": "Trainer, default flags",
+    "litgpt": "litgpt",
+    "pretrain": "pretrain",
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["bert-small"], help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--peers", nargs="*", choices=[*SIDES][:3], default=[*SIDES][:3])
+    parser.add_argument("--litgpt", metavar="PYTHON", help="the Python of an environment with litgpt, for Llama cases")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2.0, help="least length of a turn")
+    parser.add_argument("--offline", action="store_true", help="train a tokenizer; the models keep their sizes")
+    parser.add_argument("--toy", action="store_true", help="tiny and uncompiled: only shows that the script runs")
+    options = parser.parse_args(arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.cases:
+            case = toy(CASES[name]) if options.toy else CASES[name]
+            corpus = make_corpus(Path(scratch), case.family, options.offline)
+            compare(name, case, corpus, Path(scratch) / name, options)
+
+
+def make_corpus(scratch: Path, family: str, offline: bool) -> Corpus:
+    text, tokenizer = scratch / "text.jsonl", scratch / f"tokenizer-{family}"
+    if not text.exists():
+        write_standard_library(text)
+        text.write_text("".join(text.read_text().splitlines(keepends=True)[:400]))
+    if offline and not tokenizer.exists():
+        train_tokenizer(text, out=tokenizer, vocab_size=2048, style="encoder" if family == "mlm" else "decoder")
+    return prepare(text, tokenizer=tokenizer if offline else TOKENIZERS[family], out=scratch / family, validation=0)
+
+
+def compare(name: str, case: Case, corpus: Corpus, folder: Path, options: argparse.Namespace) -> None:
+    config = ModelConfig(type=case.model_type, config=case.config)
+    architecture = load_architecture(config)
+    fit_to_corpus(architecture, case.family, config, corpus.load_tokenizer(), case.block_size)
+    architecture.save_pretrained(folder / "model")
+    precision = choose_precision("auto", DEVICE, overflows_fp16=case.family == "span")
+    extras = {"corpus": str(corpus.path), "compile": not options.toy, "precision": precision}
+    (folder / "case.json").write_text(json.dumps(asdict(case) | extras))
+
+    commands = {side: [sys.executable, "-m", "benchmarks.speed_side", side] for side in (*options.peers, "pretrain")}
+    if options.litgpt and case.model_type == "llama":
+        commands["litgpt"] = [options.litgpt, "-m", "benchmarks.litgpt_side"]
+    with ExitStack() as cleanup:
+        sides = {
+            side: cleanup.enter_context(closing(Contestant([*command, str(folder)], folder / f"{side}.log")))
+            for side, command in commands.items()
+        }
+        for contestant in sides.values():
+            contestant.result()
+        rounds = [{side: each.burst(options.seconds) for side, each in sides.items()} for _ in range(options.repeats)]
+
+    tokens = case.batch_size * case.block_size
+    speed = {side: tokens * median(turn[side]["steps_per_s"] for turn in rounds) for side in sides}
+    memory = {side: rounds[-1][side]["peak_bytes"] for side in sides}
+    print(f"\n{name}: batch {case.batch_size} x {case.block_size}, {precision}, {device_name(DEVICE)}")
+    print(f"{'':44}{'tokens/s':>10}{'peak MB':>9}   pretrain's speed and memory against it")
+    for side in filter(sides.get, SIDES):
+        ratios = f"{speed['pretrain'] / speed[side]:.2f}x  {memory['pretrain'] / memory[side]:.2f}x"
+        print(f"{SIDES[side]:44}{speed[side]:10,.0f}{memory[side] / 1e6:9,.0f}   {ratios}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
