@@ -28,6 +28,14 @@ class Piece(NamedTuple):
         return cls(tuple(tensor.shape), 0, tensor)
 
 
+class Run(NamedTuple):
+    """The elements from `start` on, out of the saved piece that begins at `piece_start`."""
+
+    piece_start: int
+    start: int
+    data: Tensor
+
+
 def on_host(pieces: dict[str, Piece], copy: bool) -> dict[str, Piece]:
     return {name: piece._replace(data=piece.data.to("cpu", copy=copy).contiguous()) for name, piece in pieces.items()}
 
@@ -60,13 +68,18 @@ class TensorReader:
 
     def read_run(self, name: str, start: int, stop: int) -> Tensor:
         """A copy of the elements from `start` to `stop`, whichever processes wrote them."""
-        parts = [
-            file.get_tensor(name).view(-1)[max(0, start - offset) : max(0, stop - offset)]
+        return torch.cat([run.data for run in self.runs(name, start, stop)])
+
+    def runs(self, name: str, start: int, stop: int) -> list[Run]:
+        """The same elements, piece by piece and still mapped from their files."""
+        runs = [
+            Run(offset, max(start, offset), file.get_tensor(name).view(-1)[max(0, start - offset) : stop - offset])
             for offset, file in sorted(self._pieces[name], key=lambda piece: piece[0])
+            if offset <= stop
         ]
-        if not parts or sum(map(len, parts)) != stop - start:
+        if not runs or sum(len(run.data) for run in runs) != stop - start:
             raise UserError(f"The checkpoint lacks {name}. It was made with another model or optimizer.")
-        return torch.cat(parts)
+        return runs
 
     def weights(self) -> dict[str, Tensor]:
         return {name.removeprefix(WEIGHTS): self.read(name) for name in self.shapes if name.startswith(WEIGHTS)}

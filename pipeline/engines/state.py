@@ -1,7 +1,7 @@
-"""A model's and a torch optimizer's state, under the names that every engine shares."""
+"""A model's and an optimizer's state under the stock parameter names, however an engine has cut it up."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,42 +9,131 @@ from torch.optim import Optimizer
 
 from data_prep.errors import UserError
 from pipeline.checkpoints.tensors import OPTIMIZER, WEIGHTS, Piece, TensorReader
+from pipeline.optim.eight_bit import BLOCK, DESCRIBING_KEYS, TORCH_KEYS, Quantized
+from pipeline.optim.optimizers import local
 
 
-def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Parameters and persistent buffers. A tied weight comes once, under its first name."""
+class Span(NamedTuple):
+    """`length` elements of a parameter, from `start` on, which lie at `offset` in a tensor of this process."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    length: int
+    offset: int = 0
+
+    @classmethod
+    def whole(cls, name: str, tensor: Tensor) -> "Span":
+        return cls(name, tuple(tensor.shape), 0, tensor.numel())
+
+    def within(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().reshape(-1)[self.offset : self.offset + self.length]
+
+    def piece(self, tensor: Tensor) -> Piece:
+        return Piece(self.shape, self.start, self.within(tensor))
+
+
+Holdings = dict[Tensor, list[Span]]
+"""For each tensor that the optimizer updates, what this process holds in it."""
+
+
+def buffer_pieces(model: nn.Module) -> dict[str, Piece]:
     persistent = model.state_dict().keys()
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if name in persistent:
-            yield name, tensor.detach()
+    return {WEIGHTS + name: Piece.whole(buffer) for name, buffer in model.named_buffers() if name in persistent}
 
 
-def pieces(model: nn.Module, optimizer: Optimizer, is_main: bool) -> dict[str, Piece]:
-    tensors = {WEIGHTS + name: tensor for name, tensor in named_weights(model)}
-    for name, parameter in model.named_parameters():
-        for key, value in optimizer.state.get(parameter, {}).items():
-            if not isinstance(value, Tensor | int | float | None):
-                raise UserError(f"The optimizer's state '{key}' is a {type(value).__name__}, which cannot be saved.")
-            if value is not None:
-                exact = torch.float64 if isinstance(value, float) else None
-                tensors[f"{OPTIMIZER}{name}/{key}"] = torch.as_tensor(value, dtype=exact)
-    return {name: Piece.whole(tensor) for name, tensor in tensors.items()} if is_main else {}
+def weight_pieces(holdings: Holdings) -> dict[str, Piece]:
+    pairs = [(span, local(holder)) for holder, spans in holdings.items() for span in spans]
+    return {WEIGHTS + span.name: span.piece(held) for span, held in pairs if span.length}
+
+
+def optimizer_pieces(optimizer: Optimizer, holdings: Holdings) -> dict[str, Piece]:
+    pieces: dict[str, Piece] = {}
+    for holder, spans in holdings.items():
+        for key, value, quantized in _entries(optimizer.state.get(holder, {})):
+            for span in (span for span in spans if span.length):
+                name = _name(span, key)
+                if quantized:
+                    pieces |= _quantized_pieces(name, span, quantized)
+                elif _is_per_element(value, holder):
+                    pieces[name] = span.piece(local(value))
+                elif span.start == 0:
+                    exact = torch.float64 if isinstance(value, float) else None
+                    pieces[name] = Piece.whole(torch.as_tensor(value, dtype=exact))
+    return pieces
+
+
+def stepped_names(reader: TensorReader) -> set[str]:
+    """The parameters that have optimizer state. One that never got a gradient may have none."""
+    return {name.removeprefix(OPTIMIZER).split("/")[0] for name in reader.shapes if name.startswith(OPTIMIZER)}
 
 
 @torch.no_grad()
-def restore_optimizer(model: nn.Module, optimizer: Optimizer, reader: TensorReader) -> None:
-    """Call it at a learning rate of 0: a throw-away step makes the optimizer create the state that is then filled."""
-    stepped = {name.removeprefix(OPTIMIZER).rpartition("/")[0] for name in reader.shapes if name.startswith(OPTIMIZER)}
-    parameters = {name: parameter for name, parameter in model.named_parameters() if name in stepped}
-    for parameter in parameters.values():
-        parameter.grad = torch.zeros_like(parameter)
-    optimizer.step()
-    optimizer.zero_grad()
-    for name, parameter in parameters.items():
-        state: dict[str, Any] = optimizer.state[parameter]
-        for key, value in state.items():
+def fill_state(optimizer: Optimizer, holdings: Holdings, reader: TensorReader) -> None:
+    stepped = stepped_names(reader)
+    for holder, all_spans in holdings.items():
+        state, spans = optimizer.state.get(holder, {}), [span for span in all_spans if span.name in stepped]
+        for key, value, quantized in _entries(state if spans else {}):
+            if quantized or _is_per_element(value, holder):
+                _fill_elements(quantized or local(value), spans, key, reader)
+                continue
+            # A ZeRO partition has one step count for all its parameters.
+            saved = max((reader.read(_name(span, key)) for span in spans), key=lambda tensor: tensor.max().item())
             if isinstance(value, Tensor):
-                # Not in place: some optimizers share one tensor among parameters.
-                state[key] = reader.read(f"{OPTIMIZER}{name}/{key}").to(value.device, value.dtype)
-            elif value is not None:
-                state[key] = reader.read(f"{OPTIMIZER}{name}/{key}").item()
+                state[key] = saved.to(value.device, value.dtype)  # not in place: parameters may share one tensor
+            else:
+                state[key] = int(saved) if key == "step" else saved.item()
+
+
+def _entries(state: dict[str, Any]) -> Iterator[tuple[str, Any, Quantized | None]]:
+    for key, value in list(state.items()):
+        if not isinstance(value, Tensor | int | float | None):
+            raise UserError(f"The optimizer's state '{key}' is a {type(value).__name__}, which cannot be saved.")
+        if value is not None and key not in DESCRIBING_KEYS:
+            yield key, value, Quantized.of(state, key, local(value)) if isinstance(value, Tensor) else None
+
+
+def _name(span: Span, key: str) -> str:
+    return f"{OPTIMIZER}{span.name}/{TORCH_KEYS.get(key, key)}"
+
+
+def _is_per_element(value: Any, holder: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape == holder.shape
+
+
+def _quantized_pieces(name: str, span: Span, moment: Quantized) -> dict[str, Piece]:
+    """Blocks need not begin where the span does, so `skipped` says how much of the first lies before it."""
+    first, stop = span.offset // BLOCK, -(-(span.offset + span.length) // BLOCK)
+    return {
+        name: span.piece(moment.codes),
+        f"{name}/{span.start}/scales": Piece.whole(moment.scales[first:stop].clone()),
+        f"{name}/{span.start}/table": Piece.whole(moment.table.clone()),
+        f"{name}/{span.start}/skipped": Piece.whole(torch.tensor(span.offset % BLOCK)),
+    }
+
+
+def _fill_elements(target: Tensor | Quantized, spans: list[Span], key: str, reader: TensorReader) -> None:
+    """Saved runs and the target may each be 8-bit or not: that depends on the sizes of the shards."""
+    if isinstance(target, Quantized):
+        units, scales = torch.zeros(2, len(target.codes))
+    else:
+        values = torch.zeros(target.numel(), dtype=target.dtype)
+    for span in spans:
+        name = _name(span, key)
+        for run in reader.runs(name, span.start, span.start + span.length):
+            place = slice(at := span.offset + run.start - span.start, at + len(run.data))
+            run_units, run_scales = run.data, None
+            if (about := f"{name}/{run.piece_start}") + "/scales" in reader.shapes:
+                first = run.start - run.piece_start + int(reader.read(f"{about}/skipped"))
+                run_units = reader.read(f"{about}/table")[run.data.int()]
+                run_scales = reader.read(f"{about}/scales")[torch.arange(first, first + len(run.data)) // BLOCK]
+            if not isinstance(target, Quantized):
+                values[place] = run_units if run_scales is None else run_units * run_scales
+            elif run_scales is None:
+                units[place], scales[place] = run_units.sign(), run_units.abs()
+            else:
+                units[place], scales[place] = run_units, run_scales
+    if isinstance(target, Quantized):
+        target.fill(units, scales)
+    else:
+        target.copy_(values.view(target.shape))

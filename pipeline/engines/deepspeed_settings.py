@@ -1,0 +1,142 @@
+"""DeepSpeed's JSON, from our config and the user's own file. What the two disagree on is refused by name."""
+
+import json
+from collections.abc import Iterator
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+from data_prep.errors import UserError
+from pipeline.config import DeepSpeedConfig, OptimConfig, TrainConfig
+
+PASSED_ON = {
+    *("communication_data_type", "prescale_gradients", "gradient_predivide_factor", "comms_logger", "flops_profiler"),
+    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
+}
+ALWAYS_OURS = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+PASSED_ON_TO_ZERO = {
+    *("stage", "contiguous_gradients", "overlap_comm", "reduce_scatter", "reduce_bucket_size", "sub_group_size"),
+    *("allgather_partitions", "allgather_bucket_size", "round_robin_gradients", "zero_hpz_partition_size"),
+    *("stage3_prefetch_bucket_size", "stage3_param_persistence_threshold", "stage3_model_persistence_threshold"),
+    *("stage3_max_live_parameters", "stage3_max_reuse_distance", "stage3_gather_16bit_weights_on_model_save"),
+    *("offload_optimizer.device", "offload_optimizer.pin_memory", "offload_param.device", "offload_param.pin_memory"),
+}
+ZERO = "zero_optimization."
+INSTEAD = {
+    "scheduler": "optim.schedule and optim.warmup set the rate",
+    "fp16": "blocktrain finds the loss scale itself",
+    "activation_checkpointing": "set train.gradient_checkpointing",
+    "compile": "set train.compile",
+    "wandb": "set log.trackers",
+    "tensorboard": "set log.trackers",
+}
+
+
+def zero_settings(config: DeepSpeedConfig) -> dict[str, Any]:
+    """The zero_optimization section, which always has `stage` and `offload_optimizer.device`."""
+    own = {key.removeprefix(ZERO): value for key, value in _own(config).items() if key.startswith(ZERO)}
+    for key, value in own.items():
+        if key not in PASSED_ON_TO_ZERO:
+            raise _refusal(config, ZERO + key, "is not supported. Remove it")
+        if key.endswith(".device") and value not in ("cpu", "none"):
+            raise _refusal(config, ZERO + key, 'must be "cpu" or "none"')
+    stage = own.setdefault("stage", 2 if str(config.stage) == "auto" else config.stage)
+    if stage not in (1, 2, 3):
+        raise _refusal(config, ZERO + "stage", "must be 1, 2 or 3. For no sharding, use train.strategy=ddp")
+    if config.stage not in ("auto", stage):
+        raise _conflict(config, ZERO + "stage", stage, "train.deepspeed.stage", config.stage)
+    if own.setdefault("offload_optimizer.device", "cpu" if config.offload else "none") == "none" and config.offload:
+        raise _conflict(config, ZERO + "offload_optimizer.device", "none", "train.deepspeed.offload", True)
+    if own.get("offload_param.device") == "cpu" and stage != 3:
+        raise _refusal(config, ZERO + "offload_param", "needs stage 3")
+    return _nested(own)
+
+
+def check_own_settings(train: TrainConfig, optim: OptimConfig, passes: int | None = None) -> None:
+    """`passes` is the micro-batches per step and process. What is still unknown or auto is not compared."""
+    ours: dict[str, tuple[str, Any]] = {
+        "train_batch_size": ("train.batch_size", train.batch_size),
+        "train_micro_batch_size_per_gpu": ("train.micro_batch_size", train.micro_batch_size),
+        "gradient_accumulation_steps": ("what follows from train.batch_size", passes or "auto"),
+        "gradient_clipping": ("optim.clip", optim.clip),
+        "optimizer.params.lr": ("optim.lr", optim.lr),
+        "optimizer.params.betas": ("optim.betas", list(optim.betas)),
+        "optimizer.params.eps": ("optim.eps", optim.eps),
+        "optimizer.params.weight_decay": ("optim.weight_decay", optim.weight_decay),
+    }
+    config = train.deepspeed
+    for key, value in _own(config).items():
+        section = key.split(".")[0]
+        if key in ours:
+            if ours[key][1] not in ("auto", value):
+                raise _conflict(config, key, value, *ours[key])
+        elif key == "optimizer.type":
+            if str(value).lower() != optim.name:
+                raise _conflict(config, key, value, "optim.name", optim.name)
+        elif key in ("bf16.enabled", "fp16.enabled"):
+            if train.precision != "auto" and value != (train.precision == section):
+                raise _conflict(config, key, value, "train.precision", train.precision)
+        elif section == "fp16" and train.precision != "fp16":
+            continue  # as in DeepSpeed, it says nothing unless fp16 is on
+        elif section not in {*PASSED_ON, *ALWAYS_OURS} and not key.startswith(ZERO):
+            why = f"cannot be followed: {INSTEAD[section]}" if section in INSTEAD else "is not supported"
+            raise _refusal(config, key, f"{why}. Remove it")
+
+
+def engine_settings(train: TrainConfig, optim: OptimConfig, count: int) -> dict[str, Any]:
+    """Once nothing in `train` is auto."""
+    passes = ceil(train.batch_size / (int(train.micro_batch_size) * count))
+    check_own_settings(train, optim, passes)
+    zero = {"reduce_bucket_size": 5 * 10**7, "stage3_param_persistence_threshold": 10**4}
+    zero |= zero_settings(train.deepspeed)
+    settings: dict[str, Any] = ALWAYS_OURS | {
+        "zero_optimization": zero,
+        "train_micro_batch_size_per_gpu": train.micro_batch_size,
+        "gradient_accumulation_steps": passes,
+        "gradient_clipping": 0.0,  # the loop clips, and scales fp16's loss
+        "communication_data_type": "fp32",
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "timers": {"throughput": {"enabled": False}},  # it waits for the device
+    }
+    if train.precision != "fp32" and zero["stage"] > 1:  # stage 1 accumulates in the weights' own precision
+        settings[train.precision] = {"enabled": True} | ({"loss_scale": 1} if train.precision == "fp16" else {})
+    return settings | _nested({k: v for k, v in _own(train.deepspeed).items() if k.split(".")[0] in PASSED_ON})
+
+
+def _own(config: DeepSpeedConfig) -> dict[str, Any]:
+    """The user's file under dotted keys, without what it leaves to "auto"."""
+    if not config.config:
+        return {}
+    try:
+        tree = json.loads(Path(config.config).read_bytes())
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot read train.deepspeed.config, {config.config}, as JSON: {reason}.") from error
+    if not isinstance(tree, dict):
+        raise UserError(f"train.deepspeed.config, {config.config}, must hold a JSON object.")
+    return {key: value for key, value in _flat(tree) if value not in ("auto", None)}
+
+
+def _flat(tree: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from ((f"{key}.{inner}", leaf) for inner, leaf in _flat(value))
+        else:
+            yield key, value
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, inner = key.partition(".")
+        tree[section] = tree.get(section, {}) | {inner: value} if inner else value
+    return tree
+
+
+def _refusal(config: DeepSpeedConfig, key: str, problem: str) -> UserError:
+    return UserError(f"{config.config}: {key} {problem}.")
+
+
+def _conflict(config: DeepSpeedConfig, key: str, value: Any, setting: str, ours: Any) -> UserError:
+    problem = f'is {json.dumps(value)}, but {setting} is {json.dumps(ours)}. Make them agree, or write "auto" there'
+    return _refusal(config, key, problem)

@@ -1,0 +1,138 @@
+"""FSDP2: weights, gradients and optimizer state are split by rows, and each block is gathered while it runs."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from math import prod
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from data_prep.errors import UserError
+from pipeline.config import OptimConfig, TrainConfig
+from pipeline.data.batches import Tensors
+from pipeline.engines.base import Engine
+from pipeline.engines.hardware import DTYPES
+from pipeline.engines.processes import Processes
+from pipeline.engines.sharding import ensure_process_group, joint_norm, refuse_skipped_layers
+from pipeline.engines.state import Holdings, Span
+from pipeline.model.scorer import Scorer
+from pipeline.model.speedups import transformer_blocks
+from pipeline.optim.eight_bit import require_extra
+from pipeline.optim.optimizers import local
+from pipeline.stopping import sheltering_compilers
+
+MEMORY_SHARE_FOR_WHOLE_GRADIENTS = 0.1
+
+
+class Fsdp(Engine):
+    shards = True
+    module: Any
+
+    @classmethod
+    def check(cls, train: TrainConfig, optim: OptimConfig) -> None:
+        if optim.name == "adamw_8bit":
+            require_extra("torchao", "optim.name=adamw_8bit under FSDP")
+
+    @property
+    def name(self) -> str:
+        mesh = next(self.model.parameters()).device_mesh
+        return "fsdp" if mesh.ndim == 1 else f"hybrid fsdp, {mesh.size(0)} replicas of {mesh.size(1)} shards"
+
+    def place(self, scorer: Scorer) -> nn.Module:
+        fills_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+        refuse_skipped_layers(self.model, "fsdp", allows_idle_experts=fills_unused)
+        if scalars := [name for name, parameter in self.model.named_parameters() if parameter.ndim == 0]:
+            raise UserError(f"FSDP cannot split the scalar {scalars[0]}. Use train.strategy=ddp or deepspeed.")
+        ensure_process_group(self.processes)
+        mesh = _mesh(self.processes, self.config.fsdp.sharding == "hybrid")
+        self.group = mesh.get_group("shard")
+        self.writes = self.processes.rank < self.group.size()
+        gradient_bytes = sum(parameter.nbytes for parameter in scorer.parameters())
+        room = MEMORY_SHARE_FOR_WHOLE_GRADIENTS * min(self.processes.gather(_total_memory(self.processes)))
+        self.reduces_once = gradient_bytes <= room
+
+        # Gathering 16-bit weights halves the traffic, and leaves autocast no copies to keep for the backward pass.
+        precision = MixedPrecisionPolicy(DTYPES[self.config.precision], torch.float32, cast_forward_inputs=False)
+        for unit in (*_separable_blocks(self.model), scorer):  # only one unit at a time is whole on the device
+            sharded: Any = fully_shard(unit, mesh=mesh, mp_policy=precision)
+            if fills_unused:
+                sharded.set_reduce_scatter_unused_params(True, recurse=False)
+        if mesh.ndim == 2:  # unlike processors may draw unlike initial weights from one seed
+            for parameter in scorer.parameters():
+                dist.broadcast(local(parameter), group=mesh.get_group("replicate"), group_src=0)
+        return scorer
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """Putting off the reduction costs a whole gradient on each device. Between replicas it is free."""
+        self.module.set_requires_gradient_sync(last or not self.reduces_once)
+        self.module.set_requires_all_reduce(last)
+        return nullcontext()
+
+    def forward(self, batch: Tensors, function: Callable[[Any], Any] | None = None) -> Any:
+        output = super().forward(batch, function)
+        if not torch.is_grad_enabled():
+            self.module.reshard()  # the outermost unit would wait, gathered, for a backward pass
+        return output
+
+    def norm(self, tensors: list[Tensor]) -> Tensor:
+        return joint_norm(super().norm(tensors), self.group)
+
+    def step(self) -> None:
+        # torchao compiles its update unless told otherwise.
+        with sheltering_compilers(), nullcontext() if self.config.compile else torch.compiler.set_stance("force_eager"):
+            super().step()
+
+    def weight_holdings(self) -> Holdings:
+        return {parameter: [self._span(name, parameter)] for name, parameter in self.model.named_parameters()}
+
+    def optimizer_holdings(self) -> Holdings:
+        """Optimizers that need whole tensors keep whole state, in one process each."""
+        holdings = self.weight_holdings()
+        for parameter, (span,) in holdings.items():
+            if not any(isinstance(value, DTensor) for value in self.optimizer.state.get(parameter, {}).values()):
+                holdings[parameter] = [Span.whole(span.name, parameter)]
+        return holdings
+
+    def _span(self, name: str, parameter: Tensor) -> Span:
+        rows = -(-len(parameter) // self.group.size())
+        start = min(self.group.rank() * rows * prod(parameter.shape[1:]), parameter.numel())
+        return Span(name, tuple(parameter.shape), start, local(parameter).numel())
+
+
+def _mesh(processes: Processes, hybrid: bool) -> DeviceMesh:
+    """From groups of our own, since those that a mesh makes have torch's timeout, not train.timeout_minutes."""
+    device, world = processes.device.type, dist.group.WORLD
+    if not hybrid:
+        return DeviceMesh.from_group(world, device, mesh_dim_names=("shard",))  # type: ignore[arg-type]
+    if len(sizes := set(processes.gather(processes.local_count))) > 1:
+        raise UserError(
+            f"train.fsdp.sharding=hybrid needs equally many processes on each node, not {min(sizes)} to {max(sizes)}. "
+            "Set train.fsdp.sharding=full."
+        )
+    ranks = torch.arange(processes.count, dtype=torch.int).view(-1, processes.local_count)
+    groups = [dist.new_subgroups_by_enumeration(lists.tolist(), processes.timeout)[0] for lists in (ranks.T, ranks)]
+    return DeviceMesh.from_group(groups, device, ranks, mesh_dim_names=("replicate", "shard"))
+
+
+def _separable_blocks(model: nn.Module) -> list[nn.Module]:
+    """A block that shares a weight, or that is only a container, stays in the outermost unit with the embeddings."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    return [
+        block
+        for block in transformer_blocks(model)
+        if type(block).forward is not nn.Module.forward and all(uses[p] == 1 for p in block.parameters())
+    ]
+
+
+def _total_memory(processes: Processes) -> float:
+    """Not what is free: a resumed run must sum its gradients in the same order."""
+    if processes.device.type == "cuda":
+        return torch.cuda.get_device_properties(processes.device).total_memory
+    return psutil.virtual_memory().total / processes.local_count

@@ -1,0 +1,57 @@
+"""Run an optimizer that needs whole matrices, such as Muon or Adafactor, on parameters that FSDP has split."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
+
+
+class OnWholeTensors(Optimizer):
+    """Each parameter has one owner among the processes, which keeps its state and computes its update.
+
+    So the state and the work are shared out, and the arithmetic is that of a single process.
+    """
+
+    def __init__(self, make: MakeOptimizer, parameters: list[Any]) -> None:
+        self.group = parameters[0].device_mesh.get_group("shard")
+        self.stand_ins = {parameter: nn.Parameter(_hollow(parameter)) for parameter in parameters}
+        self.inner = make(list(self.stand_ins.values()))
+        originals = {stand_in: parameter for parameter, stand_in in self.stand_ins.items()}
+        groups = [{"params": [originals[p] for p in g["params"]], "lr": g["lr"]} for g in self.inner.param_groups]
+        super().__init__(groups, {})
+
+        self.owners: dict[Any, int] = {}
+        loads = [0] * self.group.size()
+        for parameter in sorted(parameters, key=lambda each: -each.numel()):
+            self.owners[parameter] = owner = loads.index(min(loads))
+            loads[owner] += parameter.numel()
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for inner_group, group in zip(self.inner.param_groups, self.param_groups, strict=True):
+            inner_group["lr"] = group["lr"]
+        stepped = {parameter: owner for parameter, owner in self.owners.items() if parameter.grad is not None}
+        for parameter, owner in stepped.items():
+            weight, gradient = parameter.full_tensor(), parameter.grad.full_tensor()
+            if owner == self.group.rank():
+                self.stand_ins[parameter].data, self.stand_ins[parameter].grad = weight, gradient
+        self.inner.step()
+        for parameter, owner in stepped.items():
+            stand_in, local = self.stand_ins[parameter], parameter.to_local()
+            weight = stand_in.data if owner == self.group.rank() else local.new_empty(parameter.shape)
+            dist.broadcast(weight, group=self.group, group_src=owner)
+            first_row = self.group.rank() * -(-len(weight) // self.group.size())
+            local.copy_(weight[first_row : first_row + len(local)])
+            stand_in.grad, stand_in.data = None, _hollow(parameter)
+            if owner == self.group.rank():
+                self.state[parameter] = self.inner.state[stand_in]
+
+
+def _hollow(parameter: Any) -> torch.Tensor:
+    """The parameter's shape without its memory."""
+    return parameter.to_local().new_zeros(()).expand(parameter.shape).detach()
