@@ -14,6 +14,7 @@ from data_prep.store import Framing
 from data_prep.tokenizing import backends, encoder
 from data_prep.tokenizing.encoder import Encoder
 from data_prep.tokenizing.loading import find_framing
+from data_prep.tokenizing.training import train
 from tests.data_prep.samples import AWKWARD, TOKENIZER, contents, decoded, stories, write_jsonl
 
 
@@ -90,12 +91,12 @@ def test_saved_truncation_and_padding_do_not_apply():
 
 
 def test_every_kind_of_space_and_control_gets_the_reference_ids():
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer = train(["The cat's   here"], 400, "bpe", "decoder")  # merges that show where words were split
     fast = Encoder(tokenizer, parse_special=False)
     assert fast.name == "fastokens"
     marks = [chr(code) for code in range(0x10000) if unicodedata.category(chr(code)) in ("Zs", "Zl", "Zp", "Cc", "Cf")]
     for mark in marks:
-        text = f"{mark} The cat {mark}The  {mark} cat.{mark}"
+        text = f"{mark}'s The cat {mark}The  {mark} cat.{mark}'s"
         assert rows(fast.encode([text])) == [tokenizer.encode(text, add_special_tokens=False)]
 
 
