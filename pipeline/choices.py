@@ -6,7 +6,7 @@ from typing import Any
 from data_prep.errors import UserError
 from pipeline.config import RunConfig, TrainConfig
 from pipeline.data.batches import evened
-from pipeline.engines.hardware import choose_precision
+from pipeline.engines.hardware import choose_attention_kernel, choose_precision
 from pipeline.engines.processes import Processes
 from pipeline.micro_batch import rows_that_fit
 from pipeline.model.cost import parameter_count
@@ -55,6 +55,7 @@ def settle(
 
     wish = saved.get("precision", "auto") if asked.precision == "auto" else asked.precision
     precision: Any = choose_precision(wish, device, overflows_fp16=task.scoring.family == "span")
+    choose_attention_kernel(device, precision, task.length)
     train = replace(asked, precision=precision, compile=compiled, fast_head=fast_head)
     size = saved.get("micro_batch_size") if asked.micro_batch_size == "auto" else asked.micro_batch_size
     size = size or rows_that_fit(model, task, train, config.optim, processes, trains=steps > 0)

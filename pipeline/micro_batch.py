@@ -13,8 +13,9 @@ from pipeline.config import OptimConfig, TrainConfig
 from pipeline.data.batches import Tensors, evened
 from pipeline.data.mixture import Phase
 from pipeline.engines.hardware import DTYPES, free_memory
+from pipeline.engines.memory import MOMENT_BYTES, state_bytes
 from pipeline.engines.processes import Processes
-from pipeline.model.cost import activation_bytes, optimizer_bytes, parameter_count, state_bytes
+from pipeline.model.cost import activation_bytes, parameter_count
 from pipeline.model.speedups import Speedups, build_scorer
 from pipeline.task import Task
 
@@ -58,8 +59,7 @@ def _by_estimate(model: Any, task: Task, train: TrainConfig, optim: OptimConfig,
     on_cpu, free = processes.device.type == "cpu", free_memory(processes.device)
     if on_cpu:  # the weights are already there
         free = free // processes.local_count + 4 * parameter_count(model)
-    is_hybrid = train.strategy == "fsdp" and train.fsdp.sharding == "hybrid"
-    state = state_bytes(model, train, optim.name, processes.local_count if is_hybrid else processes.count, not on_cpu)
+    state = state_bytes(parameter_count(model), train, optim, processes.count, processes.local_count)
     row = activation_bytes(model, task.length, train.precision, _speedups(train))
     rows = int(((1 - ESTIMATE_HEADROOM) * free - state) // row)
     return min(rows, max(1, CPU_TOKENS // (task.mean_length or task.length))) if on_cpu else rows
@@ -69,8 +69,9 @@ def _by_trial(model: Any, task: Task, train: TrainConfig, optim: OptimConfig, pr
     device, share = processes.device, ceil(train.batch_size / processes.count)
     sizes = sorted({evened(size, train.batch_size, processes.count) for size in range(1, share + 1)})
     scorer, row = build_scorer(model, task.scoring, _speedups(train)).train(), _widest_row(task, train)
-    buckets = 4 * parameter_count(model) if processes.count > 1 else 0
-    reserved = optimizer_bytes(model, optim.name) + buckets + int(TRIAL_HEADROOM * free_memory(device))
+    buckets = 4 if processes.count > 1 else 0  # DDP's copy of the gradients
+    reserved = (MOMENT_BYTES.get(optim.name, 8) + buckets) * parameter_count(model)
+    reserved += int(TRIAL_HEADROOM * free_memory(device))
 
     def passes(size: int) -> None:
         scorer.to(device)

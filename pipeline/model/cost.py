@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from pipeline.config import TrainConfig
 from pipeline.model.speedups import Speedups, transformer_blocks
-
-# Bytes a parameter, for hidden matrices and for the rest. Any other optimizer counts as AdamW.
-OPTIMIZER_BYTES = {"adamw": (8, 8), "adamw_8bit": (2.1, 8), "muon": (4, 8), "adafactor": (0.1, 0.1)}
 
 
 def parameter_count(model: Any) -> int:
@@ -71,45 +68,22 @@ def batch_flops(model: Any, family: str, rows: int, tokens: int, targets: int) -
     return FlopCount.of(model, family)(rows, tokens, targets)
 
 
-def optimizer_bytes(model: Any, optimizer: Any) -> int:
-    hidden = sum(map(_size, _hidden_matrices(model).values()))
-    for_hidden, for_rest = OPTIMIZER_BYTES.get(str(optimizer), OPTIMIZER_BYTES["adamw"])
-    return int(for_hidden * hidden + for_rest * (parameter_count(model) - hidden))
-
-
-def state_bytes(model: Any, train: TrainConfig, optimizer: Any, shards: int, on_gpu: bool) -> int:
-    """One process's weights, gradients and optimizer state, where `shards` processes can share them."""
-    weights = gradients = 4 * parameter_count(model)
-    moments = optimizer_bytes(model, optimizer)
-    stage = {"fsdp": 3, "deepspeed": 2 if train.deepspeed.stage == "auto" else train.deepspeed.stage}.get(
-        train.strategy, 0
-    )
-    if train.strategy == "deepspeed":
-        moments = 0 if train.deepspeed.offload and on_gpu else moments + weights  # it keeps masters of its own
-    if stage == 0 and shards > 1:
-        gradients *= 2  # DDP's buckets
-    casts = 0 if train.precision == "fp32" else weights // 2
-    parts = ((moments, 1), (gradients, 2), (weights + casts, 3))
-    gathered = 2 * weights // max(2, len(transformer_blocks(model))) if stage == 3 else 0
-    return gathered + sum(size // shards if stage >= from_stage else size for size, from_stage in parts)
-
-
 def activation_bytes(model: Any, length: int, precision: str, speedups: Speedups) -> int:
     """A generous estimate of the memory that one row needs for its forward and backward pass."""
     config, width = model.config, 4 if precision == "fp32" else 3
     layers = max(1, len(transformer_blocks(model)), getattr(config, "num_hidden_layers", 0))
-    # Fused attention keeps no length x length matrix, but on a CPU dropout rules it out.
-    keeps_scores = config._attn_implementation == "eager" or _has_attention_dropout(config)
-    scores = 3 * getattr(config, "num_attention_heads", 0) * length if keeps_scores else 0
+    scores = 3 * getattr(config, "num_attention_heads", 0) * length if _keeps_attention_scores(config) else 0
     layer = length * width * (28 * config.hidden_size + scores)
     kept = layer + layers * length * config.hidden_size * 4 if speedups.gradient_checkpointing else layers * layer
     has_logits = not speedups.fast_head and model.get_output_embeddings() is not None
     return kept + (12 * length * config.vocab_size if has_logits else 0)
 
 
-def _has_attention_dropout(config: Any) -> bool:
+def _keeps_attention_scores(config: Any) -> bool:
+    """Fused attention keeps no length x length matrix. On a CPU, dropout rules it out."""
     names = "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "dropout_rate"
-    return any(getattr(config, name, 0) for name in names)
+    drops_on_cpu = not torch.cuda.is_available() and any(getattr(config, name, 0) for name in names)
+    return config._attn_implementation == "eager" or drops_on_cpu or not torch.backends.cuda.flash_sdp_enabled()
 
 
 def _hidden_matrices(model: Any) -> dict[str, Tensor]:

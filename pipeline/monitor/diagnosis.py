@@ -114,7 +114,9 @@ class Diagnosis:
         passes_by = getattr(self.source, "passes_by", None)  # labelled examples are meant to be repeated
         passes = passes_by(self.schedule.steps) if passes_by else {}
         limit = MANY_PASSES.get(self.task.scoring.family, 0)
-        if not (repeated := [f"{name} {count:,.1f} times" for name, count in passes.items() if count > limit + 0.5]):
+        if not (
+            repeated := [f"{name} {count:,.1f} times" for name, count in passes.items() if round(count, 1) > limit]
+        ):
             return None
         return (
             f"The run is repeating a small corpus: by its end it will have read {', '.join(repeated)}, and may learn "

@@ -1,0 +1,122 @@
+import html
+import io
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.monitor import charts
+from pipeline.monitor.console import ConsoleProgress
+from pipeline.monitor.report import render
+from tests.helpers import StopAt, column, command, run
+
+MARKUP = "<img src=x onerror=alert(1)>[bold]"
+
+
+class Poison:
+    def on_step(self, view):
+        bias = view.model.cls.predictions.bias
+        bias[0] = math.nan if view.step == 4 else bias[0].nan_to_num()
+
+
+@pytest.fixture(scope="module")
+def eventful(tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / MARKUP
+    settings = {"log__metrics": [lambda view: {MARKUP: view.step}], "eval__every": 3}
+    run(out, hooks=[StopAt(2)], **settings)
+    run(out, hooks=[Poison], **settings)
+    return out
+
+
+def test_the_report_tells_the_whole_story_and_text_stays_text(eventful):
+    page = (eventful / "report.html").read_text()
+    titles = [html.unescape(title) for title in re.findall("<h2>(.*?)</h2>", page)]
+    assert {"Loss", "Learning rate", "Gradient norm", "Tokens per second", "Where the time went", MARKUP} <= {*titles}
+    for text in ("finished, step 6 of 6", "unigram baseline 3.693", "lines):</span> 2<", "marks):</span> 5<"):
+        assert text in page
+    assert f"{column(eventful, 'eval/loss')[-1]:.4f}" in page
+    assert not re.search(r"<img|<script|<link|https?://|\bnan\b", page)
+
+
+@pytest.mark.slow
+def test_a_browser_builds_the_charts(eventful, tmp_path):
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    options = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    options += " --disable-component-update --disable-sync --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
+    arguments = [browser, *options.split(), f"--user-data-dir={tmp_path}", (eventful / "report.html").as_uri()]
+    built = subprocess.run(arguments, capture_output=True, text=True, timeout=120, check=True).stdout
+    assert built.count("</svg>") == 7 and f"<h1>{html.escape(MARKUP)}</h1>" in built
+
+
+def test_the_report_is_refreshed_at_each_evaluation(tmp_path):
+    seen = []
+
+    class Read:
+        def on_step(self, view):
+            seen.append(re.search(r"running, step (\d)", (view.out / "report.html").read_text())[1])
+
+    run(tmp_path, eval__every=2, hooks=[Read])
+    assert "".join(seen) == "002244"
+
+
+def test_a_long_run_or_one_without_facts_still_makes_a_small_page():
+    rows = [{"step": step, "train/loss": 1 / step, "own": 1e308 * (-1) ** step} for step in range(1, 20_000)]
+    assert len(render("long", {}, rows)) < 20_000
+    assert "<svg" not in render("empty", {}, [])
+
+
+@given(st.lists(st.floats(-1e99, 1e99), min_size=1, max_size=8), st.integers(0, 10**7))
+def test_every_point_lies_inside_its_chart(values, first):
+    chart = charts.chart("", {"line": list(enumerate(values, first))}, first + len(values) - 1, {})
+    assert all(charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in chart.lines["line"])
+    assert 2 <= len({*chart.y_ticks.values()}) == len(chart.y_ticks) <= 8
+
+
+def test_a_log_shows_each_step_once(tmp_path, capsys):
+    run(tmp_path, log__every=2, eval__every=3)
+    assert re.findall(r"^step (\d)/6", capsys.readouterr().err, re.MULTILINE) == list("012346")
+
+
+def test_a_terminals_bar_moves_at_every_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := type("Terminal", (io.StringIO,), {"isatty": lambda self: True})())
+    monkeypatch.setenv("TERM", "xterm")
+    advance = ConsoleProgress.advance
+    monkeypatch.setattr(ConsoleProgress, "advance", lambda self, step: (advance(self, step), self.bar.refresh()))
+    run(tmp_path, log__every=100)
+    assert all(f"{step}/6" in terminal.getvalue() for step in range(7))
+    assert re.findall(r"step (\d)/6", terminal.getvalue()) == ["0", "6"]
+
+
+def test_status_side_by_side(eventful, tmp_path, capsys):
+    class Ask:
+        def on_step(self, view):
+            command("status", view.out, "--json")
+
+    run(tmp_path, hooks=[Ask, StopAt(2)])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])[0]["state"] == "running"
+    assert command("status", eventful, tmp_path) == 0
+    header, *lines = capsys.readouterr().out.splitlines()
+    table = {label: cells for label, *cells in (re.split(r"\s{2,}", line.strip()) for line in lines)}
+    assert MARKUP in header
+    assert (table["state"], table["step"]) == (["finished", "stopped"], ["6 of 6 (100%)", "2 of 6 (33%)"])
+    assert (table["checkpoints"], table["restarts"]) == (["3, 6 (best)", "2"], ["1", "0"])
+    assert table["train/loss"] == [f"{column(out)[-1]:.4f}" for out in (eventful, tmp_path)]
+
+    (tmp_path / "run.json").write_text((tmp_path / "run.json").read_text().replace('"stopped"', '"running"'))
+    (tmp_path / "checkpoints" / "step-00000002" / "state.json").write_text("{")
+    assert command("status", tmp_path) == 0 and "killed" in capsys.readouterr().out
+    assert command("status", tmp_path / "absent") == 2 and "not a run folder" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_status_does_not_import_torch(eventful):
+    code = "import sys; from pipeline.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    assert b"finished" in subprocess.check_output([sys.executable, "-c", code, "status", eventful])
