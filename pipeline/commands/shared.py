@@ -25,19 +25,25 @@ def as_command(arguments: Sequence[str] | None) -> Iterator[list[str]]:
     adopt_srun_task()
     if owns_process:
         exit_on_second_interrupt()
-    try:
-        with exit_on_user_error(), ending_together() if owns_process and own_place().count > 1 else nullcontext():
-            try:
-                yield list(sys.argv[1:] if arguments is None else arguments)
-            finally:
-                if owns_process:  # a signal that comes twice must not change the exit status
-                    for number in (signal.SIGTERM, signal.SIGUSR1):
-                        signal.signal(number, signal.SIG_IGN)
-    except WorkerError as failure:
-        print_failure(failure)
-        raise SystemExit(failure.status) from None
-    except KeyboardInterrupt:
-        raise SystemExit(INTERRUPTED_STATUS) from None
+    with _exit_statuses(), ending_together() if owns_process and own_place().count > 1 else nullcontext():
+        try:
+            yield list(sys.argv[1:] if arguments is None else arguments)
+        finally:
+            if owns_process:  # a signal that comes twice must not change the exit status
+                for number in (signal.SIGTERM, signal.SIGUSR1):
+                    signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def _exit_statuses() -> Iterator[None]:
+    with exit_on_user_error():
+        try:
+            yield
+        except WorkerError as failure:
+            print_failure(failure)
+            raise SystemExit(failure.status) from None
+        except KeyboardInterrupt:
+            raise SystemExit(INTERRUPTED_STATUS) from None
 
 
 def parse_config(schema: type[Config], arguments: Sequence[str], prog: str, description: str) -> Config:
@@ -51,6 +57,12 @@ def parse_config(schema: type[Config], arguments: Sequence[str], prog: str, desc
 
 def command_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(prog=prog, description=description, allow_abbrev=False)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
 
 
 def train_and_report(config: RunConfig, load_task: Callable[[], Any]) -> Result:

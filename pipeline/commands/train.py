@@ -11,6 +11,7 @@ COMMANDS = {
     "demo": "pretrain a small model on Python's standard library, offline",
     "plan": "run a few steps and report size, memory, speed and hours",
     "submit": "run on a SLURM cluster",
+    "supervise": "in a batch script of your own: requeue the job until the run is finished",
     "eval": "evaluate without training",
     "status": "show how far runs are",
     "export": "write a stock model from any checkpoint",
@@ -22,6 +23,6 @@ def main(arguments: Sequence[str]) -> None:
         "Start or resume a run. CONFIG is a YAML file or one of the presets:\n"
         + "".join(f"  {name}\n" for name in presets())
         + "\nOther commands:\n"
-        + "".join(f"  pretrain {name:8}{summary}\n" for name, summary in COMMANDS.items())
+        + "".join(f"  pretrain {name:11}{summary}\n" for name, summary in COMMANDS.items())
     )
     train_and_report(parse_config(PretrainConfig, arguments, "pretrain", description), load_task)

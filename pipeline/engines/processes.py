@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import PartialState
 
 from data_prep.errors import UserError
 from pipeline.config import TrainConfig
 from pipeline.launch import meeting
-from pipeline.launch.in_force import check_processes, overrule_accelerate
+from pipeline.launch.in_force import check_accelerate, check_processes
 from pipeline.launch.ranks import own_place, share_machine, was_launched
 from pipeline.launch.slurm import adopt_srun_task
 
@@ -26,24 +26,20 @@ class Processes:
         adopt_srun_task()
         place = own_place()
         check_processes(config, gpus=0 if cpu else torch.cuda.device_count())
-        overrule_accelerate(config)
+        check_accelerate(config)
         if was_launched():
             os.environ.update(place.variables())
             share_machine()
             if threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]:
                 torch.set_num_threads(int(threads))  # torch may have been imported before the variable was set
             meeting.join("gloo" if cpu else "nccl", self.timeout)
-        self.accelerator = Accelerator(
-            cpu=cpu,  # unless told so, Accelerate makes each CPU process a run of its own
-            mixed_precision="no",  # engines autocast, and the guard scales fp16's loss, alike under every strategy
-            dynamo_backend="no",
-        )
-        self.device: torch.device = torch.device("cpu") if cpu else self.accelerator.device
+        state = PartialState(cpu=cpu)  # selects this process's GPU
+        self.device: torch.device = torch.device("cpu") if cpu else state.device
         self.rank, self.count, self.local_count = place.rank, place.count, place.local_count
-        if (self.accelerator.process_index, self.accelerator.num_processes) != (self.rank, self.count):
+        if (state.process_index, state.num_processes) != (self.rank, self.count):
             raise UserError(
-                f"{self.count} processes were started, but Accelerate counts {self.accelerator.num_processes}. "
-                "Make no Accelerator of your own before the run."
+                f"{self.count} processes were started, but Accelerate counts {state.num_processes}. "
+                "Make no Accelerator or process group of your own before the run."
             )
         self.is_main = self.rank == 0
         self._group = self.new_host_group()

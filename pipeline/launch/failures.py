@@ -26,7 +26,7 @@ LINGER_S = 15.0  # for the others to hear, before the store goes away with rank 
 ARRIVAL = timedelta(minutes=2)  # for rank 0 to come, when a process fails before they have met
 
 
-class WorkerError(Exception):
+class WorkerError(RuntimeError):
     """The failure that ended a run's processes. The text is empty if another process tells it."""
 
     def __init__(self, text: str, status: int) -> None:
@@ -35,6 +35,10 @@ class WorkerError(Exception):
 
     def __str__(self) -> str:
         return self.text or "A process on another node failed."
+
+
+class WorkerUserError(WorkerError, UserError):
+    """So that callers catch a mistake in workers as they do one in their own process."""
 
 
 def print_failure(failure: WorkerError) -> None:

@@ -27,20 +27,13 @@ def check_processes(config: TrainConfig, gpus: int) -> None:
         raise UserError(f"{here} processes need a GPU each, but this machine shows {gpus}. Start fewer processes.")
 
 
-def overrule_accelerate(config: TrainConfig) -> None:
-    """`accelerate launch` passes its own config on in variables, which would override ours."""
-    os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)
+def check_accelerate(config: TrainConfig) -> None:
+    """`accelerate launch` passes on its own choice of engine in variables."""
     for engine in ACCELERATE_ENGINES:
-        # Accelerate itself sets these, too, once it has been given a plugin.
+        # Taken away, or transformers may load the weights in rank 0 alone.
         is_asked = os.environ.pop(f"ACCELERATE_USE_{engine.upper()}", "").lower() == "true"
-        if is_asked and engine != config.strategy and not _has_run_before():
+        if is_asked and engine != config.strategy:
             raise UserError(
                 f"accelerate launch is set up for {engine}, but train.strategy is {config.strategy}. "
                 "Choose the engine with train.strategy, and give accelerate launch a plain --multi_gpu."
             )
-
-
-def _has_run_before() -> bool:
-    from accelerate import PartialState
-
-    return bool(PartialState._shared_state)

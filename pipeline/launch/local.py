@@ -11,10 +11,9 @@ from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from typing import Any, TypeVar
 
-from data_prep.errors import UserError
 from pipeline.config import TrainConfig
 from pipeline.launch import meeting
-from pipeline.launch.failures import UNWIND_S, WorkerError
+from pipeline.launch.failures import UNWIND_S, WorkerError, WorkerUserError
 from pipeline.launch.ranks import STARTED_BY, Place, own_place, share_machine, was_launched
 from pipeline.launch.slurm import adopt_srun_task
 from pipeline.launch.travel import pack
@@ -22,6 +21,7 @@ from pipeline.stopping import Stop, sheltering_compilers
 
 Result = TypeVar("Result")
 POLL_S = 0.05
+EXIT_S = 600  # for workers that have done their work; those of another node may still be at theirs
 
 
 def on_every_process(config: TrainConfig, work: Callable[[], Result], stop: Stop | None = None) -> Result:
@@ -92,27 +92,29 @@ class _Worker:
 
 
 def _outcome(workers: Sequence[_Worker], stop: Stop | None) -> Any:
-    passed_on, deadline = False, float("inf")
-    while True:
+    passed_on = False
+    while not (_failures(workers) or all(worker.messages for worker in workers)):
         time.sleep(POLL_S)
-        statuses = [worker.poll() for worker in workers]
-        failures = [message for worker in workers for message in worker.messages if isinstance(message, WorkerError)]
-        if failures:
-            deadline = min(deadline, time.monotonic() + 2 * UNWIND_S)
-            if None not in statuses or time.monotonic() > deadline:
-                first = max(failures, key=lambda failure: bool(failure.text))
-                raise UserError(first.text) if first.status == 2 and not was_launched() else first
-            continue
-        for worker, status in zip(workers, statuses, strict=True):
-            if status or (status == 0 and not worker.messages):
+        for worker in workers:
+            if (status := worker.poll()) is not None and not worker.messages:
                 raise WorkerError(f"{worker.place} {_how_it_ended(status)}", 1)
-        if None not in statuses:
-            return workers[0].messages[0]
         if stop and stop.reason and not passed_on:
             passed_on = True
             for worker in workers:  # not as a signal: one that was sent to the whole group would then come twice
                 with suppress(OSError):
                     worker.connection.send(stop.reason)
+
+    deadline = time.monotonic() + (2 * UNWIND_S if _failures(workers) else EXIT_S)
+    while None in [worker.poll() for worker in workers] and time.monotonic() < deadline:
+        time.sleep(POLL_S)
+    if failures := _failures(workers):
+        first = max(failures, key=lambda failure: bool(failure.text))
+        raise WorkerUserError(*first.args) if first.status == 2 else first
+    return workers[0].messages[0]
+
+
+def _failures(workers: Sequence[_Worker]) -> list[WorkerError]:
+    return [message for worker in workers for message in worker.messages if isinstance(message, WorkerError)]
 
 
 def _how_it_ended(status: int) -> str:

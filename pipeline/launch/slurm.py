@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import zlib
 from contextlib import suppress
@@ -13,12 +14,15 @@ FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and salloc's shell have step
 PORTS = range(20000, 30000)  # under the ports that the kernel hands out
 
 
+def require(program: str) -> None:
+    if not shutil.which(program):
+        raise UserError(f"{program} was not found. Run this on a machine of the SLURM cluster.")
+
+
 def ask(*command: str) -> str:
     """The output of one of SLURM's commands."""
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    except FileNotFoundError:
-        raise UserError(f"{command[0]} was not found. Run this on a machine of the SLURM cluster.") from None
+    require(command[0])
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise UserError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
     return done.stdout.strip()

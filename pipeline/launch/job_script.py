@@ -1,0 +1,139 @@
+"""The batch script of `pretrain submit`. Only the set-up lines are code; every other value stays data."""
+
+import re
+import shlex
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from data_prep.errors import UserError
+from pipeline.config import PretrainConfig
+from pipeline.config_loader import as_tree
+from pipeline.launch.requeue import ATTEMPTS
+from pipeline.shipped import shipped
+
+LOG = "job.log"
+CPUS_PER_GPU = 4
+SAVE_MARGIN_S = 300
+SIGNAL_SLACK_S = 60  # SLURM may send its warning this much early
+LONGEST_MARGIN_S = 65535
+
+
+@dataclass
+class Job:
+    nodes: int = 1
+    gpus: str | None = None  # per node, as 4 or a100:4
+    cpus: int | None = None  # per node
+    time: str | None = None
+    partition: str | None = None
+    account: str | None = None
+    setup: list[str] = field(default_factory=list)
+    sbatch: list[str] = field(default_factory=list)
+    save_margin: int | None = None
+    attempts: int = ATTEMPTS
+
+
+def job_folder(config: PretrainConfig) -> Path:
+    if not config.out:
+        raise UserError("No run folder is given. Set out, as in --out=runs/first.")
+    return Path(config.out).absolute() / "slurm"
+
+
+def render(job: Job, config: PretrainConfig) -> str:
+    templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    templates.filters |= {"shell": lambda value: shlex.quote(str(value)), "directive": _directive}
+    settings = _changed(as_tree(config, escape=True), as_tree(PretrainConfig(), escape=True))
+    return templates.from_string((shipped("slurm") / "job.sbatch.jinja").read_text()).render(
+        options=_options(job, config),
+        working_folder=Path.cwd(),
+        has_fetched=config.model.name and not Path(config.model.name).is_dir(),
+        setup=job.setup,
+        out=job_folder(config).parent,
+        config=yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30).rstrip("\n"),
+        python=sys.executable,
+        attempts=job.attempts,
+    )
+
+
+def seconds_in(time: str) -> int:
+    if not (parts := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+        raise UserError(f"--time is '{time}'. Write minutes, HH:MM:SS or DAYS-HH:MM:SS.")
+    clock = [int(number) for number in parts[2].split(":")]
+    units = (3600, 60, 1) if parts[1] or len(clock) == 3 else (60, 1)
+    return 86400 * int(parts[1] or 0) + sum(number * unit for number, unit in zip(clock, units, strict=False))
+
+
+def _options(job: Job, config: PretrainConfig) -> list[str]:
+    if job.gpus and not re.fullmatch(r"([\w.-]+:)?\d+", job.gpus):
+        raise UserError(f"--gpus is '{job.gpus}'. Give the number on each node, as 4 or a100:4.")
+    gpus = int(job.gpus.rpartition(":")[2]) if job.gpus else 0
+    processes = 1 if config.train.processes == "auto" else config.train.processes
+    if processes > gpus > 0:
+        raise UserError(f"train.processes is {processes} on each node, but --gpus is {gpus}. Set train.processes=auto.")
+    ours = {
+        "job-name": job_folder(config).parent.name,
+        "partition": job.partition,
+        "account": job.account,
+        "nodes": job.nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": gpus and job.gpus,
+        "cpus-per-task": job.cpus or CPUS_PER_GPU * gpus or processes,
+        "time": job.time,
+        "signal": f"USR1@{_save_margin(job)}",
+        "output": _file_pattern(str(job_folder(config) / LOG)),
+        "open-mode": "append",
+    }
+    theirs = [option if option.startswith("-") else f"--{option}" for option in job.sbatch]
+    return [*(f"--{name}={value}" for name, value in ours.items() if value), "--requeue", *theirs]  # the last wins
+
+
+def _save_margin(job: Job) -> int:
+    limit = (seconds_in(job.time) if job.time else 0) or 2**31  # 0 is no limit
+    margin = job.save_margin or max(1, min(SAVE_MARGIN_S, limit // 4))
+    if margin > LONGEST_MARGIN_S:
+        raise UserError(f"--save-margin is {margin} s, but SLURM allows {LONGEST_MARGIN_S} at most.")
+    if margin + SIGNAL_SLACK_S >= limit:
+        raise UserError(
+            f"--time={job.time} is {limit} s, which leaves no time to train: the run is told to save {margin} to "
+            f"{margin + SIGNAL_SLACK_S} s before the end. Raise --time or lower --save-margin."
+        )
+    return margin
+
+
+def _file_pattern(path: str) -> str:
+    """In SLURM's file names % starts a placeholder, unless there is a backslash anywhere."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+
+
+def _directive(option: str) -> str:
+    """sbatch reads these lines itself: it knows quotes, backslashes and #, but no variables."""
+    if re.search(r"[\r\n]", option):
+        raise UserError(f"sbatch cannot take a line break, as in {option!r}. Take it out.")
+    name, equals, value = option.partition("=")
+    if not re.fullmatch(r"--?[\w-]+", name):
+        raise UserError(f"--sbatch is '{option}'. Give one option each time, as in --sbatch mem=64G.")
+    is_plain = re.fullmatch(r"[\w@%+=:,./-]*", value)
+    return name + equals + (value if is_plain else '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"')
+
+
+def _changed(tree: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    differing = {key: value for key, value in tree.items() if value != defaults[key]}
+    return {
+        key: _changed(value, defaults[key]) if defaults[key] and isinstance(value, dict) else value
+        for key, value in differing.items()
+    }
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that our loader would take for a number, such as 1e4, or that would leave its line."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        is_plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

@@ -1,0 +1,184 @@
+"""train.processes, and other launchers on one machine."""
+
+import json
+import os
+import signal
+import socket
+import sys
+
+import pytest
+import torch
+
+from pipeline import UserError
+from pipeline.checkpoints.folder import RunFolder
+from pipeline.config import TrainConfig
+from pipeline.launch import ranks
+from pipeline.launch.in_force import check_accelerate, check_processes
+from pipeline.launch.local import on_every_process, workers_to_start
+from pipeline.launch.travel import pack, unpack
+from tests.helpers import StopAt, column, flags, run, tiny
+from tests.pipeline.launch import errands
+from tests.pipeline.launch.real import HERE, PATIENCE_S, Started, free_port, has_ended, hook
+from tests.slurm_cluster import wait_until
+
+HOST = socket.gethostname()
+
+
+def errand(folder, name):
+    return Started(folder, [sys.executable, HERE / "errands.py", name, 2], forked=False)
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    return os.environ
+
+
+@pytest.mark.slow
+def test_workers_stop_on_signals_and_resume_from_python(tmp_path, uninterrupted, monkeypatch):
+    out = tmp_path / "run"
+    (tmp_path / "pipeline.py").write_text("raise ImportError('a file of the user, not our package')")
+    config = tiny(out, train__processes=2, hooks=hook("WaitsForSignal"))
+    started = Started(tmp_path, ["pretrain", *flags(config)], forked=False)
+    assert wait_until(lambda: (out / "waiting").exists() or started.poll(), PATIENCE_S)
+    os.killpg(started.pid, signal.SIGINT)  # twice would be fatal
+    (out / "go").touch()
+    assert started.wait() == 75, started.stderr
+    assert "processes 2 (ddp)" in started.stderr
+    assert started.stderr.count("SIGINT: saving") == started.stderr.count("saved at step 2.") == 1
+
+    result = run(out, train__processes=2, hooks=[StopAt(99)])
+    assert (result.finished, result.step, result.model) == (True, 6, out / "model")
+    assert RunFolder(out).read()["setup"]["processes"] == 2
+    assert column(out) == pytest.approx(column(uninterrupted), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_signal_to_the_launcher_alone_reaches_workers_that_are_still_starting(tmp_path):
+    (tmp_path / "labelled.jsonl").write_text(
+        "".join(json.dumps({"text": f"line {number}", "label": number % 2}) + "\n" for number in range(40))
+    )
+    model = run(tmp_path / "pretrained", train__steps=1).model
+    settings = {"out": "run", "model.name": str(model), "data.train": "labelled.jsonl", "train.processes": 2}
+    started = Started(tmp_path, ["finetune", *flags(settings | {"train.batch_size": 4})], forked=False)
+    assert wait_until(lambda: started.poll() or len(started.children()) == 2, PATIENCE_S)
+    os.kill(started.pid, signal.SIGTERM)
+    assert started.wait() == 75, started.stderr
+    assert "processes 2 (ddp)" in started.stderr
+    assert "Stopped by SIGTERM and saved at step 1." in started.stderr
+
+
+@pytest.mark.slow
+def test_workers_meet_on_loopback_and_divide_the_cores(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    answers = on_every_process(TrainConfig(processes=2), errands.roll_call)
+    assert [(answer["rank"], answer["LOCAL_RANK"]) for answer in answers] == [(0, "0"), (1, "1")]
+    assert {address for answer in answers for address in answer["listens"]} == {"127.0.0.1"}
+    assert {answer["threads"] for answer in answers} == {max(1, ranks._cores() // 2)}
+
+
+@pytest.mark.slow
+def test_a_mistake_in_workers_is_raised_in_the_caller(capfd):
+    with pytest.raises(UserError, match=r"the same mistake$"):
+        on_every_process(TrainConfig(processes=2), errands.same_mistake)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, ending", [("crash", "failed: ValueError: a bug"), ("get_killed", "was killed by SIGKILL")]
+)
+def test_one_failing_worker_ends_the_launch(tmp_path, name, ending):
+    started = errand(tmp_path, name)
+    assert started.wait() == 1
+    assert started.stderr.startswith(f"error: rank 1 on {HOST} {ending}")
+    assert started.stderr.count("error: ") == 1
+    with pytest.raises(ProcessLookupError):
+        os.killpg(started.pid, 0)
+
+
+@pytest.mark.slow
+def test_a_killed_launcher_leaves_no_workers(tmp_path):
+    started = errand(tmp_path, "wait")
+    assert wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2, PATIENCE_S), started.stderr
+    workers = started.children()
+    os.kill(started.pid, signal.SIGKILL)
+    assert started.wait() == -signal.SIGKILL
+    assert len(workers) == 2
+    assert wait_until(lambda: all(map(has_ended, workers)))
+
+
+@pytest.mark.slow
+def test_calls_in_a_row_inside_accelerate_launch(tmp_path, uninterrupted):
+    """With --multi_gpu it is torchrun."""
+    options = ["--multi_gpu", "--num_processes=2", "--gradient_accumulation_steps=4", "--mixed_precision=bf16"]
+    meeting = ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    started = Started(tmp_path, ["accelerate", "launch", *options, *meeting, HERE / "many_calls.py"], forked=False)
+    assert started.wait() == 0, started.stderr
+    assert '{"rank": 0}' in started.stderr
+    assert '{"rank": 1}' in started.stderr
+    for key in ("train/loss", "train/grad_norm"):
+        assert column(tmp_path / "run", key) == pytest.approx(column(uninterrupted, key), abs=1e-5)
+    (evaluation,) = (json.loads(line) for line in started.stdout.splitlines() if line.startswith("{"))
+    assert evaluation["eval/loss"] == pytest.approx(column(uninterrupted, "eval/loss")[-1], abs=1e-5)
+
+
+def test_objects_that_cannot_travel_are_refused(tmp_path, monkeypatch):
+    class Local(StopAt):
+        pass
+
+    in_script = type("InScript", (), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "InScript", in_script, raising=False)
+    for name, code in {"Local": Local(1), "<lambda>": lambda view: None, "InScript": in_script()}.items():
+        with pytest.raises(UserError, match=f"cannot be sent to the worker processes: .*{name} exists in this process"):
+            run(tmp_path / "run", train__processes=2, hooks=[code])
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(UserError, match="cannot be sent to the worker processes: No module named"):
+        unpack(pack(StopAt(1)).replace(b"tests.helpers", b"tests.nowhere"))
+
+
+@pytest.mark.parametrize(
+    "variables, gpus, workers",
+    [
+        ({}, 0, 1),
+        ({}, 4, 4),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, 4, 1),
+        ({"RANK": "1", "WORLD_SIZE": "2", ranks.STARTED_BY: "srun"}, 4, 4),
+        ({"RANK": "1", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", ranks.STARTED_BY: "srun"}, 4, 1),
+    ],
+)
+def test_auto_is_every_gpu_that_has_no_process_yet(environment, monkeypatch, variables, gpus, workers):
+    environment.update(variables)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert workers_to_start(TrainConfig()) == workers
+
+
+@pytest.mark.parametrize(
+    "variables, gpus, message",
+    [
+        ({"ACCELERATE_USE_CPU": "True", "MASTER_ADDR": "127.0.0.1"}, 0, "has started one"),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, 0, "mpirun is not supported"),
+        ({"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4"}, 2, "4 processes need a GPU each"),
+    ],
+)
+def test_a_launch_that_is_not_what_it_seems_is_refused(environment, variables, gpus, message):
+    environment.update(variables)
+    with pytest.raises(UserError, match=message):
+        check_processes(TrainConfig(), gpus)
+
+
+def test_accelerates_choice_of_engine_is_not_dropped_in_silence(environment):
+    environment["ACCELERATE_USE_FSDP"] = "true"
+    with pytest.raises(UserError, match=r"set up for fsdp, but train\.strategy is auto"):
+        check_accelerate(TrainConfig())
+
+
+def test_several_nodes_get_caches_of_their_own(environment, monkeypatch, tmp_path):
+    monkeypatch.setattr(ranks, "_cores", lambda: 24)
+    environment.clear()
+    environment.update(ranks.Place(5, 8, 1, 4).variables(), SLURM_TMPDIR=str(tmp_path), TRITON_CACHE_DIR="/mine")
+    ranks.share_machine()
+    assert environment["OMP_NUM_THREADS"] == "6"
+    assert environment["TORCHINDUCTOR_CACHE_DIR"] == f"{tmp_path}/blocktrain-{os.getuid()}-{HOST}/inductor"
+    assert environment["TRITON_CACHE_DIR"] == "/mine"
