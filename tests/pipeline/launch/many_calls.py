@@ -3,7 +3,6 @@
 import json
 import sys
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,9 +12,8 @@ from tests.helpers import StopAt, command, flags, run, tiny
 
 if __name__ == "__main__":
     assert not run("run", hooks=[StopAt(2)], train__processes=2).finished
-    sockets = len(psutil.Process().net_connections())
     assert run("run", train__timeout_minutes=7).finished
-    assert len(psutil.Process().net_connections()) == sockets
+    assert len(dist.distributed_c10d._world.pg_map) == 1  # the runs' own groups are gone
     timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
     assert timeout.total_seconds() == 7 * 60
     with pytest.raises(UserError, match="processes is 3, but the launcher has started 2"):

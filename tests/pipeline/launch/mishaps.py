@@ -75,18 +75,24 @@ class WaitsForSignal:
 
 
 class WaitsForSlurm:
-    """After step 2, until a signal comes. Its next save is slow."""
+    """Until a signal comes. Its next save is slow."""
+
+    steps = (2,)
 
     def on_step(self, view):
-        if view.step == 2:
+        if view.step in self.steps:
             received = []
             for number in (signal.SIGUSR1, signal.SIGTERM):
                 ours = signal.getsignal(number)
                 signal.signal(number, lambda *args, ours=ours: received.append(ours(*args)))
-            (view.out / f"waiting-{os.environ.get('RANK', 0)}").write_text(os.environ["SLURMD_NODENAME"])
+            (view.out / f"waiting-{view.step}-{os.environ.get('RANK', 0)}").write_text(os.environ["SLURMD_NODENAME"])
             while not received:
                 time.sleep(0.05)
             slow_down_saving(3)
+
+
+class WaitsForSlurmTwice(WaitsForSlurm):
+    steps = (2, 4)
 
 
 class Fails:

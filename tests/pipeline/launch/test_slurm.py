@@ -88,16 +88,18 @@ def test_the_log_is_found_under_any_name(cluster, tmp_path, capsys, name):
     assert (tmp_path / name / "slurm" / "job.log").read_text() == f"{name}\n"
 
 
-def test_a_cancelled_job_saves_and_does_not_return(cluster, tmp_path):
-    out, config = tmp_path / "a $HOME", tiny("ignored", hooks=hook("WaitsForSlurm"))
+def test_a_job_saves_when_it_is_put_back_or_cancelled_and_then_stays_away(cluster, tmp_path):
+    out, config = tmp_path / "a $HOME", tiny("ignored", hooks=hook("WaitsForSlurmTwice"))
     no_gpus = (shipped("slurm") / "pretrain.sbatch").read_text().replace("#SBATCH --gpus-per-node=8\n", "")
     (tmp_path / "edited.sbatch").write_text(no_gpus)
     job = cluster.ask("sbatch", "--parsable", "--nodes=1", "--cpus-per-task=1", "edited.sbatch", out, *flags(config))
-    cluster.wait_for((out / "waiting-0").exists)
+    cluster.wait_for((out / "waiting-2-0").exists)
+    cluster.ask("scontrol", "requeue", job)  # as pre-emption does
+    cluster.wait_for((out / "waiting-4-0").exists)
     cluster.ask("scancel", job)
-    assert cluster.ending(job) == ("CANCELLED", 0), cluster.logs()
-    assert "Stopped by SIGTERM and saved at step 2." in cluster.logs()
-    assert "SLURM has ended job" in cluster.logs()
+    assert cluster.ending(job) == ("CANCELLED", 1), cluster.logs()
+    assert cluster.logs().count("Stopped by SIGTERM") == cluster.logs().count("SLURM has ended job") == 2
+    assert [RunFolder(out).read()[key] for key in ("starts", "saved_step")] == [[0, 2], 4]
 
 
 @pytest.mark.parametrize("status, restarts, reason", [(1, 1, "2 starts in a row saved nothing"), (2, 0, "mend the")])
