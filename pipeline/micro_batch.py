@@ -61,6 +61,7 @@ def _by_estimate(model: Any, task: Task, train: TrainConfig, optim: OptimConfig,
         free = free // processes.local_count + 4 * parameter_count(model)
     state = state_bytes(parameter_count(model), train, optim, processes.count, processes.local_count)
     row = activation_bytes(model, task.length, train.precision, _speedups(train))
+    row += 8 * task.length**2 * task.scoring.isolate_documents  # the masks
     rows = int(((1 - ESTIMATE_HEADROOM) * free - state) // row)
     return min(rows, max(1, CPU_TOKENS // (task.mean_length or task.length))) if on_cpu else rows
 
@@ -104,7 +105,9 @@ def _widest_row(task: Task, train: TrainConfig) -> Tensors:
     arrays = task.source(Phase(train.batch_size, task.weights)).rows(1).arrays([0])
     for name, array in arrays.items():
         if task.varying_shapes and array.ndim == 2:
-            arrays[name] = np.pad(array, ((0, 0), (0, max(0, task.length - array.shape[1]))), mode="edge")
+            is_target = task.target_length and name.startswith(("labels", "decoder_"))
+            width = task.target_length if is_target else task.length - task.target_length
+            arrays[name] = np.pad(array, ((0, 0), (0, max(0, width - array.shape[1]))), mode="edge")
     return {name: torch.tensor(array) for name, array in arrays.items()}
 
 

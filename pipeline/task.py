@@ -39,5 +39,7 @@ class Task:
     """Whether batches come in a few padded shapes rather than in one."""
     mean_length: int | None = None
     """Usual tokens in a row, where rows differ in length."""
+    target_length: int = 0
+    """How much of `length` is the decoder's, where shapes vary."""
     exports_best: bool = False
     """Whether model/ is the best checkpoint rather than the last."""
