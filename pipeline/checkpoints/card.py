@@ -8,9 +8,13 @@ from typing import Any
 
 import yaml
 
+from pipeline.config import PretrainConfig
+from pipeline.config_loader import leaves
+
 PIPELINES = {"mlm": "fill-mask", "causal": "text-generation", "classification": "text-classification"}
 # How and where it ran, rather than what was trained.
 OMITTED = ("out", "log", "checkpoint", "eval.sets", "train.branch_from", "train.deepspeed.config", "data.fingerprints")
+PATH_SETTINGS = {key for key, spec in leaves(PretrainConfig).items() if spec.metadata.get("path")}
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -33,7 +37,7 @@ def model_card(state: dict[str, Any]) -> str:
     sections = {
         "Results": results,
         "Data": corpora | facts,
-        "Settings": {key: _without_folders(value) for key, value in shown.items()},
+        "Settings": {key: _without_folders(key, value) for key, value in shown.items()},
         "Hardware and versions": setup,
     }
     return (
@@ -52,11 +56,11 @@ def _corpus(facts: dict[str, Any]) -> dict[str, Any]:
     return kept | {"documents": documents, "dropped": counts.get("dropped")}
 
 
-def _without_folders(value: Any) -> Any:
+def _without_folders(key: str, value: Any) -> Any:
     if isinstance(value, list):
-        return [_without_folders(item) for item in value]
-    is_metric = isinstance(value, str) and value.startswith("eval/")
-    return PurePath(value).name if isinstance(value, str) and not is_metric else value
+        return [_without_folders(key, item) for item in value]
+    is_path = isinstance(value, str) and (key in PATH_SETTINGS or value.startswith("/"))
+    return PurePath(value).name if is_path else value
 
 
 def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

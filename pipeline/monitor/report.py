@@ -1,5 +1,6 @@
 """report.html: the run on one self-contained page."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +20,7 @@ from pipeline.monitor.wording import duration, short
 from pipeline.notices import notify
 
 REPORT_FILE = "report.html"
+STALE_AFTER_S = 120
 LARGEST_DRAWN = 1e100
 TITLES = {
     "loss": "Loss",
@@ -46,11 +48,11 @@ HEADLINES: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 class Report(Listener):
-    """Refreshed at each evaluation, at each new diagnosis and at the end. It listens after `history`."""
+    """Refreshed at each evaluation and diagnosis, when stale, and at the end. It listens after `history`."""
 
     def __init__(self, folder: RunFolder, history: History, diagnoses: dict[str, str]) -> None:
         self.folder, self.history, self.diagnoses = folder, history, diagnoses
-        self._diagnoses_shown = 0
+        self._diagnoses_shown, self._stale_at = 0, 0.0
 
     def log(self, row: Row) -> None:
         has_news = len(self.diagnoses) > self._diagnoses_shown
@@ -58,7 +60,7 @@ class Report(Listener):
             self._diagnoses_shown = len(self.diagnoses)
             with suppress(UserError):
                 self.folder.update(diagnoses=self.diagnoses)
-        if has_news or any(key.startswith("eval/") for key in row):
+        if has_news or time.monotonic() > self._stale_at or any(key.startswith("eval/") for key in row):
             self._refresh()
 
     def close(self) -> None:
@@ -66,7 +68,7 @@ class Report(Listener):
             self._refresh()
 
     def _refresh(self) -> None:
-        path = self.folder.path / REPORT_FILE
+        path, self._stale_at = self.folder.path / REPORT_FILE, time.monotonic() + STALE_AFTER_S
         page = render(self.folder.path.resolve().name, self.folder.read(), self.history.rows)
         try:
             unfinished(path).write_text(page, "utf-8", errors="replace")

@@ -15,7 +15,7 @@ from pipeline.config_loader import flat_settings
 from pipeline.monitor.history import Listener, Row, finite
 from pipeline.notices import notify
 
-WANDB_PATIENCE_S = 30
+WANDB_START_S, WANDB_FINISH_S = 30, 120
 
 
 def check_installed(config: LogConfig) -> None:
@@ -53,18 +53,24 @@ class Tracker(Listener):
 
     def _start_wandb(self) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
         from accelerate.tracking import WandBTracker
+
+        project = self.config.log.project
+        settings = {"console": "off", "quiet": True, "init_timeout": WANDB_START_S}
+        if "finish_timeout" in wandb.Settings.model_fields:  # or a lost network would hold the node for ever
+            settings["finish_timeout"] = WANDB_FINISH_S
 
         def started(**mode: str) -> Any:
             tracker = WandBTracker(
-                self.config.log.project,
+                os.environ.get("WANDB_PROJECT", project) if project == LogConfig.project else project,
                 id=os.environ.get("WANDB_RUN_ID", self.run_id),  # a sweep's agent chooses it
                 name=os.environ.get("WANDB_NAME", self.folder.name),
                 resume=None if "offline" in (mode.get("mode"), os.environ.get("WANDB_MODE")) else "allow",
                 dir=str(self.folder),
                 config=flat_settings(self.config),
                 allow_val_change=True,
-                settings={"console": "off", "quiet": True, "init_timeout": WANDB_PATIENCE_S},
+                settings=settings,
                 **mode,
             )
             tracker.start()
