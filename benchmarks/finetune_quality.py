@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 import transformers as hf
+from accelerate.state import AcceleratorState
 
 from pipeline.engines.hardware import choose_precision
 from pipeline.finetune import cli
@@ -26,7 +27,7 @@ from pipeline.finetune import cli
 # task: model, file, its text and label columns, training and test examples
 CASES = {
     "classification": ("sentence-transformers/all-MiniLM-L6-v2", "polarity-en-pang&lee2.csv", (1, 0), 640, 1000),
-    "text-to-text": ("google-t5/t5-small", "wordforms-en-celex.csv", (0, 1), 256, 400),
+    "text-to-text": ("google-t5/t5-small", "wordforms-en-celex.csv", (0, 1), 96, 300),
 }
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BF16 = choose_precision("auto", DEVICE, overflows_fp16=True) == "bf16"
@@ -61,6 +62,7 @@ def with_trainer(task, name, pairs, seed, folder):
         data = [tokenizer(text, text_target=label) for text, label in pairs]
         collator = hf.DataCollatorForSeq2Seq(tokenizer, model)
         hf.Seq2SeqTrainer(model, hf.Seq2SeqTrainingArguments(**options), collator, data).train()
+    AcceleratorState._reset_state(reset_partial_state=True)  # or Trainer's precision would bind the next run
     return model
 
 
@@ -86,6 +88,7 @@ def main():
     parser.add_argument("--tasks", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--sides", nargs="+", choices=sides, default=list(sides))
+    parser.add_argument("--examples", type=int, help="to train on (default: 640 sentences, 96 words)")
     options = parser.parse_args()
     for task in options.tasks:
         name, file, columns, training, testing = CASES[task]
@@ -94,7 +97,9 @@ def main():
             shares = []
             for seed in options.seeds:
                 with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-                    model = sides[side](task, name, pairs[:training], seed, Path(folder))
+                    model = sides[side](
+                        task, name, pairs[:-testing][: options.examples or training], seed, Path(folder)
+                    )
                     shares.append(share_right(model, tokenizer, pairs[-testing:]))
                     print(f"seed {seed}: {shares[-1]:.3f} right")
             each = ", ".join(f"{share:.3f}" for share in shares)

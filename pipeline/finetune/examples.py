@@ -14,6 +14,7 @@ from data_prep.sources.decoding import find_bad_character
 from data_prep.sources.plain_text import PlainText
 from data_prep.sources.record import BadRecord, ReadOptions, Record
 from pipeline.finetune.config import LabelledData
+from pipeline.notices import notify
 
 SAMPLE_RECORDS, PLACES_SHOWN = 50, 5
 
@@ -82,7 +83,10 @@ def _text_fields(sample: list[Record], config: LabelledData) -> list[str]:
     taken = {fields.simplify(name) for name in (config.label_field, *pair)}
     free = [name for name in fields.field_names(sample) if fields.simplify(name) not in taken]
     rest = [replace(record, fields={name: fields.lookup(record.fields, name) for name in free}) for record in sample]
-    return [fields.find_text_field(rest, "--data.text_field"), *pair]
+    found = fields.find_text_field(rest, "--data.text_field")
+    if found != "text":
+        notify(f"{sample[0].source}: the texts are taken from the field '{found}'.")
+    return [found, *pair]
 
 
 def _label(record: Record, name: str) -> str:

@@ -1,6 +1,7 @@
 """The training and validation examples of a run, and their classes."""
 
 import math
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -70,11 +71,14 @@ def _classes(examples: Sequence[Example], field: str) -> list[str]:
     counts = Counter(example.label for example in examples)
     if len(counts) < 2:
         raise UserError(f"Every training example has the same '{field}'. Classification needs two labels or more.")
-    if (lone := sum(count == 1 for count in counts.values())) > max(MOST_LONE_LABELS, len(examples) / 2):
+    lone = [example for example in examples if counts[example.label] == 1]
+    if len(lone) > max(MOST_LONE_LABELS, len(examples) / 2):
         raise UserError(
-            f"{lone:,} of the {len(examples):,} examples have a '{field}' of their own, so it holds no classes. "
+            f"{len(lone):,} of the {len(examples):,} examples have a '{field}' of their own, so it holds no classes. "
             "Set data.label_field to another field, or use a model such as T5 to generate it as text."
         )
+    if lone:  # often a slip of the pen, or a table's row of totals
+        notify(f"Warning: {len(lone):,} of the {len(counts):,} classes have one example (the first: {lone[0].place}).")
     firsts = {example.label: example for example in reversed(examples)}
     spellings: dict[object, Example] = {}
     for label in counts:
@@ -88,12 +92,13 @@ def _classes(examples: Sequence[Example], field: str) -> list[str]:
 
 
 def _meaning(label: str) -> tuple[float, str]:
-    """Sorts numbers by value and before words. Equal for 1 and 1.0, and for Spam and spam."""
+    """Sorts numbers by value and before words. Equal for 1 and 1.0, and for 'Spam.' and 'spam'."""
     try:
         number = float(label)
     except ValueError:
         number = math.nan
-    return (number, "") if math.isfinite(number) else (math.inf, " ".join(label.casefold().split()))
+    words = unicodedata.normalize("NFKC", label).casefold().removesuffix(".").split()
+    return (number, "") if math.isfinite(number) else (math.inf, " ".join(words))
 
 
 def _shown(label: str) -> str:

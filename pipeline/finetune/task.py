@@ -78,6 +78,7 @@ def finetuning_task(config: FinetuneConfig, saved_architecture: Any = None) -> T
             "model.classes": sorted(encoder.classes),  # under model, so that a branch cannot change them
         },
         length=int(lengths.max(axis=0).sum()),
+        target_length=int(lengths[:, 1].max()),
         mean_length=ceil(lengths.sum(axis=1).mean()),
         varying_shapes=True,
         facts={

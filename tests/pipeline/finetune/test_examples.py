@@ -91,10 +91,11 @@ def test_a_label_seen_only_in_validation_is_named_with_its_line(tmp_path):
 
 
 def test_doubtful_data_is_warned_of(tmp_path, capsys):
-    train = [{"text": f"t{n}", "label": label} for n, label in enumerate(["10", "2", "Spam", "spam", "2.0"])]
-    assert splits(tmp_path, train, train[:1]).classes == ["2", "2.0", "10", "Spam", "spam"]
+    train = [{"text": f"t{n}", "label": label} for n, label in enumerate(["10", "2", "Spam.", "spam", "2.0"])]
+    assert splits(tmp_path, train, train[:1]).classes == ["2", "2.0", "10", "Spam.", "spam"]
     notices = capsys.readouterr().err
     assert notices.count("differ only in spelling") == 2
+    assert "5 of the 5 classes have one example" in notices
     assert "1 of the 1 validation texts are also training texts" in notices
 
 
