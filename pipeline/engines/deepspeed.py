@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from typing import Any
@@ -156,6 +157,9 @@ class DeepSpeed(Engine):
             self._split_parameters(deepspeed, settings)
         engine = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=settings)[0]
         _started.append(engine)
+        for block in transformer_blocks(self.model) if self.shards and self.config.compile else ():
+            for hooks in (block._forward_pre_hooks, block._forward_hooks):  # else they are compiled with the block
+                hooks.update({key: torch.compiler.disable(hook) for key, hook in hooks.items()})
         if engine.dp_world_size != self.processes.count:
             raise UserError(f"DeepSpeed sees {engine.dp_world_size} processes, not {self.processes.count}.")
         return engine
@@ -173,8 +177,8 @@ class DeepSpeed(Engine):
         on_host = remote.get("device") == "cpu"
         stock = functional.linear
         deepspeed.zero.Init(self.module, config_dict_or_path=settings, remote_device="cpu" if on_host else None)
-        # It has put in a linear that lets go of gathered weights, which only our training passes should use.
-        self.linear, functional.linear = functional.linear, stock
+        # It has put in a linear that lets go of gathered weights. Only our uncompiled training passes should use it.
+        self.linear, functional.linear = stock if self.config.compile else functional.linear, stock
 
 
 class UnderAutocast(nn.Module):
@@ -197,6 +201,7 @@ def _import_deepspeed() -> Any:
     import deepspeed
 
     logging.getLogger("DeepSpeed").handlers = [logging.lastResort]  # type: ignore[list-item]  # not standard output
+    warnings.filterwarnings("ignore", "`torch.distributed.*_tensor` is deprecated", FutureWarning)  # at every step
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # building it takes 35 s; gloo does as well
     if (accelerator := deepspeed.get_accelerator()).device_name() == "cpu":
         accelerator.is_fp16_supported = lambda: True  # torch emulates it

@@ -21,6 +21,12 @@ PASSED_ON_TO_ZERO = {
     *("stage3_max_live_parameters", "stage3_max_reuse_distance", "stage3_gather_16bit_weights_on_model_save"),
     *("offload_optimizer.device", "offload_optimizer.pin_memory", "offload_param.device", "offload_param.pin_memory"),
 }
+# DeepSpeed's own defaults take a 2 GB bucket, and keep up to a billion parameters gathered through a step.
+ZERO_DEFAULTS = {
+    "reduce_bucket_size": 5 * 10**7,
+    "stage3_param_persistence_threshold": 10**4,
+    "stage3_max_reuse_distance": 0,
+}
 ZERO = "zero_optimization."
 INSTEAD = {
     "scheduler": "optim.schedule and optim.warmup set the rate",
@@ -87,8 +93,7 @@ def engine_settings(train: TrainConfig, optim: OptimConfig, count: int) -> dict[
     """Once nothing in `train` is auto."""
     passes = ceil(train.batch_size / (int(train.micro_batch_size) * count))
     check_own_settings(train, optim, passes)
-    zero = {"reduce_bucket_size": 5 * 10**7, "stage3_param_persistence_threshold": 10**4}
-    zero |= zero_settings(train.deepspeed)
+    zero = ZERO_DEFAULTS | zero_settings(train.deepspeed)
     settings: dict[str, Any] = ALWAYS_OURS | {
         "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": train.micro_batch_size,

@@ -1,0 +1,118 @@
+"""The state that each engine keeps in a process, and the speed of DDP on two threads against one process on one.
+
+It runs on the CPU. State is weights and optimizer state between steps, counted from the memory that tensors hold.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+
+import torch
+
+from benchmarks.cases import CASES, Case, toy
+from benchmarks.speed import make_corpus
+from pipeline import pretrain
+from pipeline.config import TrainConfig
+from pipeline.launch.local import on_every_process
+from pipeline.model.cost import parameter_count
+from pipeline.optim.optimizers import embedding_weights, local
+
+FSDP, EIGHT_BIT = {"train.strategy": "fsdp"}, {"optim.name": "adamw_8bit"}
+SETUPS = {
+    "DDP": {},
+    "FSDP": FSDP,
+    **{f"ZeRO-{stage}": {"train.strategy": "deepspeed", "train.deepspeed.stage": stage} for stage in (1, 2, 3)},
+    "DDP, 8-bit Adam": EIGHT_BIT,
+    "FSDP, 8-bit Adam": FSDP | EIGHT_BIT,
+}
+WARM_UP_STEPS = 3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", nargs="?", default="bert-small", choices=CASES)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=6, help="timed steps of each repeat")
+    parser.add_argument("--toy", action="store_true", help="tiny: only shows that the script runs")
+    options = parser.parse_args()
+    case = toy(CASES[options.case]) if options.toy else CASES[options.case]
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = settings_for(case, make_corpus(Path(scratch), case.family, offline=True).path)
+        by_name = import_module("benchmarks.scaling").measure_state  # workers cannot import __main__
+        sizes = on_every_process(TrainConfig(processes=2), partial(by_name, Path(scratch), settings))
+        print("| Two processes, fp32 | Weights | Optimizer state | Both | Adam state outside embeddings |")
+        print("|---|---|---|---|---|")
+        for name, (weights, state, hidden) in sizes.items():
+            print(f"| {name} | {weights:.2f} | {state:.2f} | {weights + state:.2f} | {hidden:.2f} |")
+        print("\nBytes per parameter in the fuller process.\n", flush=True)
+
+        speeds: dict[int, list[float]] = {1: [], 2: []}
+        for repeat in range(options.repeats):  # in turns, so that a noisy machine treats both alike
+            for count, found in speeds.items():
+                found.append(tokens_per_s(Path(scratch) / f"speed-{count}-{repeat}", settings, count, options.steps))
+        for count, found in speeds.items():
+            print(f"processes {count}: {median(found):,.0f} tokens/s ({min(found):,.0f} to {max(found):,.0f})")
+        print(f"DDP x2 is {median(speeds[2]) / median(speeds[1]):.2f} times as fast as one process.")
+
+
+def settings_for(case: Case, corpus: Path) -> dict[str, Any]:
+    """Both process counts take the same batch, in the same micro-batches."""
+    return {
+        "model.type": case.model_type,
+        "model.config": case.config,
+        "data.path": str(corpus),
+        "data.block_size": case.block_size,
+        "train.batch_size": 2 * case.batch_size,
+        "train.micro_batch_size": case.batch_size,
+        "train.compile": False,
+        "log.every": 1,
+    }
+
+
+def tokens_per_s(out: Path, settings: dict[str, Any], count: int, steps: int) -> float:
+    pretrain(settings | {"out": str(out), "train.processes": count, "train.steps": WARM_UP_STEPS + steps})
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return median(row["perf/tokens_per_s"] for row in rows if row["step"] > WARM_UP_STEPS)
+
+
+def measure_state(scratch: Path, settings: dict[str, Any]) -> dict[str, tuple[float, ...]]:
+    short = {"train.steps": 1, "train.batch_size": 2, "train.micro_batch_size": 1, "train.precision": "fp32"}
+    hooks = {name: StateSize() for name in SETUPS}
+    for number, (name, hook) in enumerate(hooks.items()):
+        pretrain(settings | short | SETUPS[name] | {"out": str(scratch / f"state-{number}"), "hooks": [hook]})
+    return {name: hook.sizes for name, hook in hooks.items()}
+
+
+class StateSize:
+    def on_step(self, view: Any) -> None:
+        engine, parameters = view._engine, dict(view.model.named_parameters())
+        weights = [*parameters.values(), *engine.weight_holdings()]
+        weights += [parameter.ds_tensor for parameter in parameters.values() if hasattr(parameter, "ds_tensor")]
+        embeddings, state, hidden = embedding_weights(view.model), 0, 0.0
+        for holder, spans in engine.optimizer_holdings().items():
+            state += (size := held_bytes(list(engine.optimizer.state[holder].values())))
+            elements = sum(span.length for span in spans if parameters[span.name] not in embeddings)
+            hidden += size * elements / max(1, local(holder).numel())
+        total = parameter_count(view.model)
+        in_embeddings = sum(getattr(weight, "ds_numel", weight.numel()) for weight in embeddings)
+        own = held_bytes(weights) / total, state / total, hidden / (total - in_embeddings)
+        self.sizes = tuple(map(max, zip(*engine.processes.gather(own), strict=True)))
+
+
+def held_bytes(values: list[Any]) -> int:
+    """Memory that several tensors share counts once."""
+    tensors = [local(value) for value in values if isinstance(value, torch.Tensor)]
+    plain = [part for t in tensors for part in ((t.codes, t.scale, t.qmap) if hasattr(t, "codes") else (t,))]
+    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in plain}.values())
+
+
+if __name__ == "__main__":
+    main()

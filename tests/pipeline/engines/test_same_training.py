@@ -1,0 +1,237 @@
+"""Every engine, on real processes, trains as one process does."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+from transformers import AutoModelForMaskedLM
+
+from pipeline.checkpoints.store import checkpoints_in
+from pipeline.checkpoints.tensors import TensorReader
+from pipeline.engines import fsdp
+from pipeline.engines.hardware import DTYPES
+from pipeline.engines.replicated import Replicated
+from pipeline.optim.guard import Guard, GuardState
+from pipeline.optim.optimizers import local
+from tests.helpers import MODELS, column, run, same_weights, weights
+from tests.pipeline.engines.cases import (
+    DDP,
+    ENGINES,
+    EVERY,
+    FSDP,
+    HYBRID,
+    UNEVEN,
+    assert_same_training,
+    interrupted,
+    probed,
+    stopped_and_resumed,
+    zero,
+)
+from tests.pipeline.engines.team import Team
+
+pytestmark = pytest.mark.slow
+NAMES = {"ddp": "ddp", "fsdp": "fsdp"} | {f"zero{stage}": f"deepspeed ZeRO-{stage}" for stage in (1, 2, 3)}
+
+
+@pytest.mark.parametrize("engine", EVERY)
+def test_mlm_across_a_signal_to_one_process(pair, alone, tmp_path, engine):
+    names = pair(stopped_and_resumed, tmp_path, **EVERY[engine], **UNEVEN)
+    kind, _, offload = engine.partition("-")
+    assert names == [NAMES[kind] + (" with offload" if offload else "")] * 2
+    assert_same_training(tmp_path, alone(**UNEVEN))
+    assert min(column(tmp_path, "train/grad_norm")) > UNEVEN["optim__clip"]  # so clipping took part
+    assert pair.stdout() == ""
+
+
+@pytest.mark.parametrize(("engine", "model"), [*product(ENGINES, ["llama", "t5"]), ("fsdp", "gpt2"), ("zero3", "gpt2")])
+def test_causal_and_span(pair, alone, tmp_path, engine, model):
+    pair(run, tmp_path, model, **ENGINES[engine], **UNEVEN, train__fast_head=model != "gpt2")
+    assert_same_training(tmp_path, alone(model, **UNEVEN))
+
+
+def held_shares(live):
+    """Elements in this process, as shares of the model's, and the norm of all weights."""
+    engine = live.engine
+    parameters = list(engine.model.parameters())
+    total = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters)
+    held = sum(local(getattr(parameter, "ds_tensor", parameter)).numel() for parameter in parameters)
+    gathered = sum(p.numel() for p in parameters if hasattr(p, "ds_tensor") and not p.ds_persist)
+    moments = sum(local(state["exp_avg"]).numel() for state in engine.optimizer.state.values())
+    return (held + gathered) / total, moments / total, engine.weight_norm().item()
+
+
+@pytest.mark.parametrize(
+    ("engine", "shares"),
+    {"ddp": (1, 1), "fsdp": (0.5, 0.5), "zero1": (1, 0.5), "zero2": (1, 0.5), "zero3": (0.5, 0.5)}.items(),
+)
+def test_state_is_sharded_in_memory_and_on_disk(pair, tmp_path, engine, shares):
+    found = pair(probed, held_shares, tmp_path, **ENGINES[engine], train__steps=2)
+    norm = torch.nn.utils.get_total_norm(weights(tmp_path).values()).item()
+    assert found == [pytest.approx((*shares, norm), abs=0.01)] * 2
+    sizes = [file.stat().st_size for file in checkpoints_in(tmp_path)[-1].tensor_files]
+    assert len(sizes) == 1 if engine == "ddp" else sizes[0] == pytest.approx(sizes[1], rel=0.1)
+
+
+def test_a_run_is_handed_from_engine_to_engine(pair, alone, tmp_path):
+    settings = UNEVEN | {"train__steps": 12}
+    pair(interrupted, 3, tmp_path, **FSDP, **settings)
+    interrupted(6, tmp_path, **settings)
+    pair(interrupted, 9, tmp_path, **zero(3), **settings)
+    pair(run, tmp_path, **DDP, **settings)
+    assert_same_training(tmp_path, alone(**settings))
+    model, report = AutoModelForMaskedLM.from_pretrained(tmp_path / "model", output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2-offload", "zero3"])
+def test_a_resumed_bf16_run_with_dropout_is_bit_identical(pair, alone, tmp_path, engine):
+    dropping = MODELS["bert"] | {"hidden_dropout_prob": 0.1}
+    settings = UNEVEN | {"train__precision": "bf16", "model__config": dropping}
+    pair(run, tmp_path / "whole", **EVERY[engine], **settings)
+    pair(stopped_and_resumed, tmp_path / "resumed", **EVERY[engine], **settings)
+    assert same_weights(tmp_path / "whole", tmp_path / "resumed")
+    assert column(tmp_path / "whole") == pytest.approx(column(alone(**settings)), abs=0.01)
+
+
+def with_output_dtypes(out, **settings):
+    seen = set()
+
+    class Watch:
+        def on_start(self, view):
+            layer = view.model.bert.encoder.layer[0].intermediate.dense
+            layer.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+
+    run(out, hooks=[Watch()], **settings)
+    return seen
+
+
+@pytest.mark.parametrize(("engine", "precision"), [*product(ENGINES, ["bf16"]), ("fsdp", "fp16"), ("zero2", "fp16")])
+def test_mixed_precision_keeps_fp32_masters(pair, alone, tmp_path, engine, precision):
+    """At this rate the whole run moves a weight by less than 16 bits can show."""
+    settings = {"optim__lr": 1e-6, "train__steps": 8}
+    assert (
+        pair(with_output_dtypes, tmp_path, **ENGINES[engine], **settings, train__precision=precision)
+        == [{DTYPES[precision]}] * 2
+    )
+    ours, exact = weights(tmp_path), weights(alone(**settings))
+    assert max((ours[name] - exact[name]).abs().max() for name in ours) < 1e-5
+    assert (ours["bert.embeddings.LayerNorm.weight"] != 1).any()
+    assert column(tmp_path, "train/grad_norm")[-1] == pytest.approx(
+        column(alone(**settings), "train/grad_norm")[-1], 0.05
+    )
+
+
+def with_huge_loss_scale(out, **settings):
+    with mock.patch("pipeline.optim.guard.GuardState", partial(GuardState, loss_scale=2.0**22)):
+        return probed(lambda live: live.guard.loss_scale, out, **settings)
+
+
+@pytest.mark.parametrize("engine", [*ENGINES, "zero2-offload"])
+def test_fp16_overflow_lowers_the_scale_and_then_trains(pair, tmp_path, engine):
+    settings = {"train__precision": "fp16", "train__steps": 14, "optim__schedule": "constant"}
+    first, second = pair(with_huge_loss_scale, tmp_path, **EVERY[engine], **settings)
+    assert 2**10 < first == second < 2**22
+    before, after = column(tmp_path, "eval/loss")
+    assert after < before - 0.05
+
+
+def skipping_step_3(out, **settings):
+    judge = Guard.gradient_factor
+    with mock.patch.object(
+        Guard, "gradient_factor", lambda guard, step, *rest: None if step == 3 else judge(guard, step, *rest)
+    ):
+        run(out, **UNEVEN, **settings)
+
+
+@pytest.mark.parametrize(("engine", "precision"), [*((engine, "fp32") for engine in EVERY), ("zero2", "bf16")])
+def test_a_skipped_step_leaves_no_trace(pair, tmp_path, engine, precision):
+    pair(skipping_step_3, tmp_path / "pair", **EVERY[engine], train__precision=precision)
+    skipping_step_3(tmp_path / "alone")
+    assert_same_training(tmp_path / "pair", tmp_path / "alone", 1e-5 if precision == "fp32" else 1e-2)
+    reader = TensorReader(checkpoints_in(tmp_path / "pair")[-1].tensor_files)
+    assert {reader.read(name).item() for name in reader.shapes if name.endswith("/step")} == {5}
+
+
+def count_reductions(out, memory_share, **settings):
+    counts = Counter()
+
+    def count(name, function, *args, **kwargs):
+        counts[name] += 1
+        return function(*args, **kwargs)
+
+    def place(engine, scorer, place=Replicated.place):
+        module = place(engine, scorer)
+        module.register_comm_hook(None, lambda state, bucket: count("buckets", allreduce_hook, state, bucket))
+        return module
+
+    with ExitStack() as patches:
+        reduce = partial(count, "units", _fsdp_param_group.foreach_reduce)
+        patches.enter_context(mock.patch.object(_fsdp_param_group, "foreach_reduce", reduce))
+        patches.enter_context(mock.patch.object(Replicated, "place", place))
+        patches.enter_context(mock.patch.object(fsdp, "MEMORY_SHARE_FOR_WHOLE_GRADIENTS", memory_share))
+        run(out, **UNEVEN, **settings)
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("settings", "memory_share", "per_step"),
+    [(DDP, 0.1, {"buckets": 1}), (FSDP, 0.1, {"units": 3}), (FSDP, 0, {"units": 6}), (HYBRID, 0, {"units": 6})],
+)
+def test_gradients_are_reduced_once_a_step_if_memory_allows(pair, alone, tmp_path, settings, memory_share, per_step):
+    counts, _ = pair(count_reductions, tmp_path, memory_share, **settings)
+    assert counts == {name: 6 * count for name, count in per_step.items()}
+    assert_same_training(tmp_path, alone(**UNEVEN))
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3-offload"])
+def test_one_process_can_use_a_sharding_engine(alone, tmp_path, capfd, engine):
+    assert stopped_and_resumed(tmp_path, **EVERY[engine], **UNEVEN).startswith(NAMES[engine.partition("-")[0]])
+    assert_same_training(tmp_path, alone(**UNEVEN))
+    assert capfd.readouterr().out == ""
+
+
+def test_the_users_deepspeed_file_is_in_force(pair, alone, tmp_path):
+    own = {
+        "stage": 3,
+        "offload_param": {"device": "cpu"},
+        "offload_optimizer": {"device": "cpu"},
+        "sub_group_size": 3000,
+    }
+    file = tmp_path / "zero.json"
+    file.write_text(json.dumps({"zero_optimization": own, "train_batch_size": "auto", "wall_clock_breakdown": True}))
+    settings = {"train__strategy": "deepspeed", "train__deepspeed__config": str(file)}
+    assert pair(stopped_and_resumed, tmp_path / "run", **settings, **UNEVEN) == ["deepspeed ZeRO-3 with offload"] * 2
+    assert_same_training(tmp_path / "run", alone(**UNEVEN))
+    assert pair.stdout() == ""
+
+
+def on_two_nodes(function, *args, **settings):
+    with mock.patch.dict("os.environ", LOCAL_WORLD_SIZE="2", LOCAL_RANK=str(dist.get_rank() % 2)):
+        return function(*args, **settings)
+
+
+def test_four_processes(alone, tmp_path, tmp_path_factory):
+    """Hybrid sharding needs two of each kind of peer, and sums of more than two terms depend on their order."""
+    team, muon = Team(4, tmp_path_factory), UNEVEN | {"optim__name": "muon"}
+    try:
+        team(run, tmp_path / "ddp", **UNEVEN)
+        team(stopped_and_resumed, tmp_path / "resumed", **UNEVEN)
+        names = team(on_two_nodes, stopped_and_resumed, tmp_path / "hybrid", **HYBRID, **UNEVEN)
+        team(on_two_nodes, stopped_and_resumed, tmp_path / "muon", **HYBRID, **muon)
+    finally:
+        team.close()
+    assert same_weights(tmp_path / "ddp", tmp_path / "resumed")
+    assert names == ["hybrid fsdp, 2 replicas of 2 shards"] * 4
+    assert len(checkpoints_in(tmp_path / "hybrid")[-1].tensor_files) == 2
+    assert_same_training(tmp_path / "ddp", alone(**UNEVEN))
+    assert_same_training(tmp_path / "hybrid", alone(**UNEVEN))
+    assert_same_training(tmp_path / "muon", alone(**muon), 1e-4)

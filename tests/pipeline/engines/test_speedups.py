@@ -1,0 +1,172 @@
+"""Compile, gradient checkpointing and odd models, under every engine."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from pipeline import assembly
+from pipeline.model.proof import Proof
+from pipeline.model.speedups import build_scorer, transformer_blocks
+from tests.helpers import DECODER, SHAPE, run
+from tests.pipeline.engines.cases import DDP, ENGINES, FSDP, UNEVEN, assert_same_training, probed, rank, zero
+
+pytestmark = pytest.mark.slow
+
+
+def compiled(out, **settings):
+    """For each graph with linear layers: how many it has, whether it trains, and how often it ran."""
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, inputs):
+        parts = [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
+        linears = sum(node.target is torch._C._nn.linear for part in parts for node in part.graph.nodes)
+        graphs.append(facts := [linears, torch.is_grad_enabled(), 0])
+        function = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        def counted(*args):
+            facts[2] += 1
+            return function(*args)
+
+        return counted
+
+    with (
+        mock.patch.object(assembly, "build_scorer", partial(build_scorer, backend=backend)),
+        mock.patch.object(Proof, "speedups", return_value=None),  # it knows no engine, and has tests of its own
+    ):
+        run(out, "llama", train__compile=True, **UNEVEN, **settings)
+    return sorted(graphs)
+
+
+@pytest.mark.parametrize(("engine", "recomputes"), zip(ENGINES, [False, True, False, False, True], strict=True))
+def test_a_block_compiles_to_one_graph(pair, alone, tmp_path, engine, recomputes):
+    graphs, _ = pair(compiled, tmp_path, **ENGINES[engine], train__gradient_checkpointing=recomputes)
+    layers, passes, evaluations, steps = 2, 2, 2, 6
+    evaluating, training = layers * passes * evaluations, layers * passes * steps * (1 + recomputes)
+    assert [graph for graph in graphs if graph[0]] == [[7, False, evaluating], [7, True, training]]
+    assert_same_training(tmp_path, alone("llama", **UNEVEN))
+
+
+def block_passes(out, **settings):
+    passes = []
+
+    class Count:
+        def on_start(self, view):
+            layer = transformer_blocks(view.model)[0].attention.self.query
+            layer.register_forward_pre_hook(lambda module, _: passes.append(module.training))
+
+    run(out, hooks=[Count()], **UNEVEN, **settings)
+    return sum(passes)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_gradient_checkpointing_recomputes(pair, alone, tmp_path, engine):
+    assert pair(block_passes, tmp_path, **ENGINES[engine], train__gradient_checkpointing=True) == [2 * 2 * 6] * 2
+    assert_same_training(tmp_path, alone(**UNEVEN))
+
+
+def whole_blocks_at_the_head(out, **settings):
+    """How many blocks' first matrices are still in memory when a training pass reaches the final norm."""
+    storages, counts = {}, []
+
+    def note(layer, *_):
+        storages[layer] = StorageWeakRef(layer.weight.untyped_storage())
+
+    def count(norm, _):
+        if norm.training:
+            alive = [torch.UntypedStorage._new_with_weak_ptr(each.cdata) for each in storages.values()]
+            counts.append(sum(storage is not None and storage.nbytes() > 0 for storage in alive))
+
+    class Watch:
+        def on_start(self, view):
+            for block in transformer_blocks(view.model):
+                block.mlp.up_proj.register_forward_hook(note, prepend=True)
+            view.model.model.norm.register_forward_pre_hook(count)
+
+    run(out, "llama", model__config=DECODER | {"intermediate_size": 512}, hooks=[Watch()], **settings)
+    return max(counts)
+
+
+def test_gathered_weights_are_let_go(pair, tmp_path):
+    # DeepSpeed's look-ahead is larger than this whole model.
+    (file := tmp_path / "zero.json").write_text('{"zero_optimization": {"stage3_prefetch_bucket_size": 0}}')
+    engines = {"ddp": DDP, "fsdp": FSDP, "zero3": zero(3) | {"train__deepspeed__config": str(file)}}
+    short = {"train__precision": "bf16", "train__steps": 3}
+    found = {name: pair(whole_blocks_at_the_head, tmp_path / name, **engines[name], **short)[0] for name in engines}
+    assert found == {"ddp": 2, "fsdp": 0, "zero3": 0}
+
+
+def generate_and_go_on(out, **settings):
+    texts = []
+
+    def generate(synced, model):
+        prompt = torch.tensor([[20, 21, 22, 23]])
+        length = 3 + 2 * rank()  # the processes finish at different times
+        return model.generate(prompt, min_new_tokens=length, max_new_tokens=length, synced_gpus=synced).tolist()[0][:4]
+
+    class Sample:
+        def on_step(self, view):
+            if view.step in (3, 4):
+                texts.append(view.call(partial(generate, view._engine.shards)))
+
+    run(out, "t5", hooks=[Sample()], **UNEVEN, **settings)
+    return texts
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+def test_generating_between_steps(pair, alone, tmp_path, engine):
+    assert pair(generate_and_go_on, tmp_path / "pair", **ENGINES[engine]) == [generate_and_go_on(tmp_path / "one")] * 2
+    assert_same_training(tmp_path / "pair", alone("t5", **UNEVEN))
+
+
+def with_idle_and_frozen_parameters(out, **settings):
+    """One layer is never used, and one weight is frozen."""
+
+    def build(model, *args):
+        model.bert.encoder.layer[0].spare = torch.nn.Linear(3, 3)
+        model.bert.embeddings.position_embeddings.weight.requires_grad = False
+        return build_scorer(model, *args)
+
+    with mock.patch.object(assembly, "build_scorer", build):
+        run(out, **UNEVEN, **settings)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_parameters_without_a_gradient(pair, tmp_path, engine):
+    pair(with_idle_and_frozen_parameters, tmp_path / "pair", **ENGINES[engine])
+    with_idle_and_frozen_parameters(tmp_path / "one")
+    assert_same_training(tmp_path / "pair", tmp_path / "one")
+
+
+EXPERTS = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_heads": 2, "dropout_rate": 0.0, "router_jitter_noise": 0.0}
+EXPERTS |= {"num_layers": 2, "num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+SWITCH = UNEVEN | {"model__config": EXPERTS | {"num_experts": 16, "router_aux_loss_coef": 0.0}}
+
+
+def count_idle(live):
+    steps = [state["step"].item() for state in live.engine.optimizer.state.values()]
+    return sum(step < live.step for step in steps)
+
+
+def test_idle_experts(pair, alone, tmp_path):
+    assert min(pair(probed, count_idle, tmp_path / "ddp", "switch_transformers", **SWITCH)) > 0
+    assert_same_training(tmp_path / "ddp", alone("switch_transformers", **SWITCH))
+    pair(run, tmp_path / "fsdp", "switch_transformers", **FSDP, **SWITCH)
+    assert_same_training(tmp_path / "fsdp", alone("switch_transformers", **SWITCH), 0.01)  # idle means a zero gradient
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_experts_in_one_tensor(pair, alone, tmp_path, engine):
+
+    pair(run, tmp_path, "mixtral", **ENGINES[engine], **UNEVEN)
+    assert_same_training(tmp_path, alone("mixtral", **UNEVEN))
+
+
+def test_ddp_with_layers_skipped_at_random(pair, alone, tmp_path):
+    config = SHAPE | {"ffn_dim": 32, "word_embed_proj_dim": 32, "layerdrop": 0.5, "dropout": 0.0}
+    settings = {"model__config": config, "train__fast_head": False, "train__micro_batch_size": 2}
+    pair(run, tmp_path, "opt", **settings)
+    assert_same_training(tmp_path, alone("opt", **settings))
