@@ -64,7 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", nargs="?", default="bert-small", choices=CASES)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--periods", type=int, default=3, help="timed steps of a run, in units of log.every")
+    parser.add_argument("--periods", type=int, default=2, help="timed steps of a run, in units of log.every")
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--toy", action="store_true", help="tiny: only shows that the script runs")
