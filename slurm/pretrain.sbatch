@@ -19,7 +19,7 @@
 # Each task starts one worker per GPU. One task per GPU (--ntasks-per-node=8) works as well.
 set -euo pipefail
 
-out=$1
+export RUN_FOLDER=$1  # pretrain expands the variable itself, so a $ in the name stays a $
 shift
-exec pretrain supervise "$out" -- \
-  srun --wait=10 --cpus-per-task="$SLURM_CPUS_PER_TASK" pretrain "$@" --out="${out//\$/\$\$}"  # $$ is a plain $
+exec pretrain supervise "$RUN_FOLDER" -- \
+  srun --wait=10 --cpus-per-task="$SLURM_CPUS_PER_TASK" pretrain "$@" --out='$RUN_FOLDER'

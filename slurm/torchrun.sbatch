@@ -15,7 +15,7 @@
 #   sbatch slurm/torchrun.sbatch runs/web web.yaml --optim.lr=3e-4
 set -euo pipefail
 
-out=$1
+export RUN_FOLDER=$1  # pretrain expands the variable itself, so a $ in the name stays a $
 shift
 address=$(scontrol show node "$SLURMD_NODENAME" | grep -o 'NodeAddr=[^ ]*')
 export MASTER_ADDR=${address#*=} MASTER_PORT=$(( 20000 + RANDOM % 10000 ))
@@ -25,5 +25,5 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600  # by default torchrun kills its worke
 node='exec torchrun --nnodes="$SLURM_NNODES" --node-rank="$SLURM_NODEID" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" \
   --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" --signals-to-handle=SIGTERM,SIGINT,SIGUSR1 \
   --no-python pretrain "$@"'
-exec pretrain supervise "$out" -- \
-  srun --wait=10 --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c "$node" node "$@" --out="${out//\$/\$\$}"
+exec pretrain supervise "$RUN_FOLDER" -- \
+  srun --wait=10 --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c "$node" node "$@" --out='$RUN_FOLDER'
