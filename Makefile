@@ -17,6 +17,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Uses the environment that is active if it has torch, as on a GPU node without a network.
+gpu-check:
+	if $(PYTHON) -c "import torch" 2>/dev/null; then $(PYTHON) -m benchmarks.gpu_check; \
+	else $(MAKE) .venv/.base && $(BIN)/python -m benchmarks.gpu_check; fi
+
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .

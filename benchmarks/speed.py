@@ -7,20 +7,28 @@ import argparse
 import json
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
 
 from benchmarks.cases import CASES, TOKENIZERS, Case, toy
 from benchmarks.pacing import Contestant
 from benchmarks.peers import DEVICE
 from data_prep import Corpus, prepare, train_tokenizer
 from pipeline.commands.demo import write_standard_library
-from pipeline.config import ModelConfig
-from pipeline.engines.hardware import choose_precision, device_name
-from pipeline.model.architecture import fit_to_corpus, load_architecture
+from pipeline.config import ModelConfig, ObjectiveConfig
+from pipeline.engines.hardware import DTYPES, choose_precision, device_name
+from pipeline.model.architecture import fit_to_corpus, load_architecture, skeleton
+from pipeline.model.cost import batch_flops
+from pipeline.objectives import build_objective
 
+MATRIX_SIZE = {"cpu": 2048, "cuda": 8192}
 SIDES = {
     "trainer": "Trainer, best flags",
     "trainer-tuned": "Trainer, best flags, our CPU settings",
@@ -76,7 +84,10 @@ def compare(name: str, case: Case, corpus: Corpus, folder: Path, options: argpar
         }
         for contestant in sides.values():
             contestant.result()
-        rounds = [{side: each.burst(options.seconds) for side, each in sides.items()} for _ in range(options.repeats)]
+        rounds, matrix_rates = [], []
+        for _ in range(options.repeats):
+            rounds.append({side: contestant.burst(options.seconds) for side, contestant in sides.items()})
+            matrix_rates.append(matrix_rate(64 if options.toy else MATRIX_SIZE[DEVICE.type], precision))
 
     tokens = case.batch_size * case.block_size
     speed = {side: tokens * median(turn[side]["steps_per_s"] for turn in rounds) for side in sides}
@@ -85,7 +96,26 @@ def compare(name: str, case: Case, corpus: Corpus, folder: Path, options: argpar
     print(f"{'':44}{'tokens/s':>10}{'peak MB':>9}   pretrain's speed and memory against it")
     for side in filter(sides.get, SIDES):
         ratios = f"{speed['pretrain'] / speed[side]:.2f}x  {memory['pretrain'] / memory[side]:.2f}x"
-        print(f"{SIDES[side]:44}{speed[side]:10,.0f}{memory[side] / 1e6:9,.0f}   {ratios}", flush=True)
+        print(f"{SIDES[side]:44}{speed[side]:10,.0f}{memory[side] / 1e6:9,.0f}   {ratios}")
+    rate, peak = speed["pretrain"] * flops_per_token(case, architecture, corpus), median(matrix_rates)
+    print(f"pretrain does {rate / 1e9:,.0f} GFLOP/s, {rate / peak:.0%} of a large matrix product's {peak / 1e9:,.0f}")
+    sys.stdout.flush()
+
+
+def matrix_rate(size: int, precision: str) -> float:
+    matrix = torch.randn(size, size, device=DEVICE, dtype=DTYPES[precision])
+    (matrix @ matrix)[0, 0].item()
+    start = time.perf_counter()
+    [matrix @ matrix for _ in range(4)][-1][0, 0].item()
+    return 4 * 2 * size**3 / (time.perf_counter() - start)
+
+
+def flops_per_token(case: Case, architecture: Any, corpus: Corpus) -> float:
+    """Only work that is really done: the head counts on targets alone."""
+    objective = build_objective(ObjectiveConfig(), case.family, corpus.load_tokenizer(), case.block_size)
+    row = objective.collate(corpus.blocks("train", case.block_size)[0][None], np.zeros(1, np.uint64))
+    model = skeleton(architecture, case.family, ModelConfig())
+    return batch_flops(model, case.family, 1, row["input_ids"].size, int((row["labels"] >= 0).sum())) / case.block_size
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ from pipeline.optim.guard import Guard
 from pipeline.optim.schedule import Schedule
 from pipeline.stopping import Stop
 from pipeline.task import Task
+from pipeline.version import VERSION
 
 
 def assemble(
@@ -117,7 +118,9 @@ def setup_of(engine: Engine) -> dict[str, Any]:
 
 @cache
 def _versions() -> dict[str, str]:
-    return {name: version(name) for name in ("blocktrain", "torch", "transformers", "accelerate", "tokenizers")}
+    return {"blocktrain": VERSION} | {
+        name: version(name) for name in ("torch", "transformers", "accelerate", "tokenizers")
+    }
 
 
 def layout_for(engine: Engine) -> Layout:

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from argparse import SUPPRESS
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import Field, fields, is_dataclass
 from difflib import get_close_matches
@@ -30,6 +31,10 @@ def parser_for(schema: type, prog: str = "", **options: Any) -> ArgumentParser:
     set_parsing_settings(docstring_parse_attribute_docstrings=bool(prog))  # only help needs them, and they are slow
     parser = ArgumentParser(prog=prog, exit_on_error=False, **options)
     parser.add_class_arguments(schema, as_group=False, sub_configs=False)
+    settings = leaves(schema)
+    for action in parser._actions:  # keep jsonargparse's own flag forms, which we do not take, out of the help
+        action.option_strings = [option for option in action.option_strings if not option.endswith("+")]
+        action.help = action.help if action.dest in settings else SUPPRESS
     return parser
 
 

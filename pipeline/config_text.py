@@ -36,7 +36,8 @@ def parse_yaml(text: str, place: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{place}{line}: not valid YAML: {error.problem}.") from None
+        hint = " It holds non-breaking spaces: replace them with plain ones." if "\xa0" in text else ""
+        raise UserError(f"{place}{line}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{place}: not valid YAML: {str(error).splitlines()[0]}.") from None
 

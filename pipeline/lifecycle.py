@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +31,7 @@ from pipeline.monitor.trackers import Tracker, check_installed
 from pipeline.notices import notify, quieten_libraries
 from pipeline.stopping import Stop, sheltering_compilers
 from pipeline.task import Task
+from pipeline.version import VERSION
 
 
 def start(config: RunConfig, make_task: Callable[[Any, Any], Task], stop: Stop) -> Result:
@@ -123,7 +123,7 @@ def _announce(run: loop.Run, task: Task, record: Record) -> None:
 
 def _begin(run: loop.Run, task: Task, record: Record, folder: RunFolder) -> None:
     config, own_step = run.config, run.step if checkpoints_in(folder.path) else 0
-    status = {"blocktrain": version("blocktrain"), "record": record.to_json(), "facts": task.facts}
+    status = {"blocktrain": VERSION, "record": record.to_json(), "facts": task.facts}
     folder.begin(own_step, config.checkpoint.pin, **status, setup=setup_of(run.engine), diagnoses={})
     write_text(folder.path / "config.yaml", yaml.safe_dump(as_tree(run.config, escape=True), sort_keys=False))
     history, listeners = History(folder.path / HISTORY_FILE, own_step), run.monitor.listeners

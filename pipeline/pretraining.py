@@ -35,7 +35,7 @@ def pretraining_task(config: PretrainConfig, saved_architecture: Any = None) -> 
     if isolate and (family == "span" or config.model.attention.startswith("flash")):
         raise UserError("data.isolate_documents works with mlm or causal, and SDPA or eager attention. Turn it off.")
     if family != "mlm" and corpora.first.framing.closing is not None:
-        notify("Warning: this corpus opens and closes each block as for an encoder. See Framing in docs/data.md.")
+        notify("Warning: this corpus is framed for an encoder. For a decoder, prep with --opening none --closing none.")
     training = build_objective(config.objective, family, tokenizer, size)
     evaluation = build_objective(config.objective, family, tokenizer, size, config.eval.mask_rate)
     collate, collate_validation = (

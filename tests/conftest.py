@@ -5,6 +5,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
     OMP_NUM_THREADS="1",
 )
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from data_prep import UserError, prepare, train_tokenizer
+from pipeline.api import load_task
 from pipeline.commands.shared import command_parser, train_and_report
-from pipeline.commands.train import load_task
 from pipeline.config import PretrainConfig
 from pipeline.config_loader import load_config
 from pipeline.notices import report

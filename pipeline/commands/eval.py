@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from data_prep.errors import UserError
 from pipeline.commands.shared import parse_config
 from pipeline.config import PretrainConfig
+from pipeline.launch.local import on_every_process
+from pipeline.monitor.history import finite
 from pipeline.notices import notify, quieten_libraries, report
 
 DESCRIPTION = (
@@ -17,9 +20,10 @@ DESCRIPTION = (
 
 def main(arguments: Sequence[str]) -> None:
     settings = [word for word in arguments if word != "--json"]
-    metrics = evaluate(parse_config(PretrainConfig, settings, "pretrain eval", DESCRIPTION))
+    config = parse_config(PretrainConfig, settings, "pretrain eval", DESCRIPTION)
+    metrics = on_every_process(config.train, partial(evaluate, config))
     lines = "\n".join(f"{key} {value:.4f}" for key, value in metrics.items())
-    report(json.dumps(metrics) if "--json" in arguments else lines)
+    report(json.dumps(finite(metrics)) if "--json" in arguments else lines)
 
 
 def evaluate(config: PretrainConfig) -> dict[str, float]:

@@ -25,7 +25,7 @@ def tune(device: torch.device) -> None:
 
 
 def choose_attention_kernel(device: torch.device, precision: str, length: int) -> None:
-    """On a CPU, SDPA's fused bf16 kernel is slower on short blocks than its plain one. These switches serve CPUs too."""
+    """On a CPU, SDPA's fused bf16 kernel is slower on short blocks than its plain one. The switches serve CPUs too."""
     plain = device.type == "cpu" and precision == "bf16" and length <= 512
     torch.backends.cuda.enable_flash_sdp(not plain)
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(plain)

@@ -37,17 +37,17 @@ class LogitTransform:
 
 
 def softmax_pass(products: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's log-sum-exp, that sum's gradient, and the largest logit. Compiled, it reads a chunk from memory once."""
+    """The gradient of each row's log-sum-exp, its largest logit, and its sum of exponentials relative to that."""
     logits = transform.logits(products, bias)
-    largest = logits.amax(dim=1)
-    if torch.compiler.is_compiling():
-        weights = (logits - largest[:, None]).exp()
-        share_of_largest = 1 / weights.sum(dim=1)
-        probabilities = weights * share_of_largest[:, None]
-    else:  # the same in fewer kernels
+    largest = logits.amax(dim=1, keepdim=True)
+    if torch.compiler.is_compiling():  # in just this form, Inductor finishes a row while it is in the cache
+        weights = (logits - largest).exp()
+        total = weights.sum(dim=1, keepdim=True)
+        probabilities = weights * (1 / total)
+    else:
         probabilities = logits.softmax(dim=1)
-        share_of_largest = probabilities.amax(dim=1)
-    return largest - share_of_largest.log(), transform.backward(probabilities, logits).to(products.dtype), largest
+        total = 1 / probabilities.amax(dim=1, keepdim=True)
+    return transform.backward(probabilities, logits).to(products.dtype), largest, total
 
 
 class FusedLoss(torch.autograd.Function):
@@ -77,10 +77,11 @@ class FusedLoss(torch.autograd.Function):
                 at_label = torch.arange(len(rows), device=rows.device), index
                 products = rows @ matrix.T
                 label_logits = transform.logits(products[at_label], None if offsets is None else offsets[index])
-                log_total, gradient, largest = softmax(products, offsets, transform)
+                gradient, largest, total = softmax(products, offsets, transform)
                 del products
+                log_total = (largest + total.log())[:, 0]
                 loss = loss + torch.where(is_target, log_total - label_logits, 0).sum()
-                correct = correct + (is_target & (label_logits >= largest - ROUNDING)).sum()
+                correct = correct + (is_target & (label_logits >= largest[:, 0] - ROUNDING)).sum()
                 if with_gradient:
                     gradient[at_label] = transform.backward((label_logits - log_total).expm1(), label_logits).to(dtype)
                     counted = is_target.to(dtype)  # applied to the small factors, not to the chunk

@@ -53,12 +53,13 @@ def test_flags_merge_into_the_file(tmp_path):
         ("train: 5", "holds settings"),
         ("seed: 1\nseed: 2", "line 2: not valid YAML: 'seed' is given twice"),
         ("train:\n\tsteps: 5", "line 2"),
+        ("out:\xa0a\nseed: 1", "non-breaking spaces"),
         ("- a", "must hold settings"),
         ("out: ${NOT_SET_ANYWHERE}/run", "NOT_SET_ANYWHERE, which is not set"),
     ],
 )
 def test_mistakes_are_named(tmp_path, text, message):
-    (tmp_path / "run.yaml").write_text(text)
+    (tmp_path / "run.yaml").write_text(text, "utf-8")
     with pytest.raises(UserError) as raised:
         parse(tmp_path / "run.yaml")
     assert message in str(raised.value)

@@ -11,7 +11,7 @@ from pipeline.checkpoints import lease
 from pipeline.checkpoints.lease import Lease
 from tests.helpers import run
 
-HOLD = "import sys, pathlib, pipeline.checkpoints.lease as l; l.Lease(pathlib.Path(sys.argv[1])).acquire(); print(); input()"
+HOLD = "import sys, pipeline.checkpoints.lease as l; l.Lease(l.Path(sys.argv[1])).acquire(); print(); input()"
 
 
 def disguise(held, **changes):

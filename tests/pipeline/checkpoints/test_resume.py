@@ -26,7 +26,8 @@ def whole(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stopped_once(tmp_path_factory):
-    assert not run(out := tmp_path_factory.mktemp("stopped"), hooks=[StopAt(6)], **OFTEN).finished
+    out = tmp_path_factory.mktemp("stopped")
+    assert not run(out, hooks=[StopAt(6)], **OFTEN).finished
     return out
 
 

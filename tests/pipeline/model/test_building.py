@@ -125,7 +125,7 @@ def test_compile_auto_skips_short_runs_and_a_missing_compiler_is_named(tmp_path,
     run(tmp_path / "short", train__compile="auto")
     assert "compile off" in capsys.readouterr().err
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(UserError, match="no C.. compiler"):
+    with pytest.raises(UserError, match=r"no C\+\+ compiler"):
         run(tmp_path / "asked", train__compile=True)
     monkeypatch.setattr("pipeline.choices.COMPILE_REPAYS_AFTER_S", 0)
     assert run(tmp_path / "long", train__compile="auto").finished
@@ -159,6 +159,7 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, base, text, cap
         ({"model__type": "modernbret"}, "Did you mean 'modernbert'"),
         ({"model__type": "vit", "model__config": {}}, "no language-model head"),
         ({"model__config": {"num_hiden_layers": 1}}, "Did you mean 'num_hidden_layers'"),
+        ({"model__config": {"hidden_size": "32"}}, "hidden_size"),
         ({"model__config": {"hidden_size": 31}}, "Cannot build"),
         ({"model__config": {"vocab_size": 10}}, "under the corpus's"),
         ({"objective__name": "span"}, "cannot learn the span objective"),

@@ -1,0 +1,85 @@
+"""BERT-base's pause for a background save against a blocking one, and a late resume against an early one."""
+
+import argparse
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.cases import CASES, toy
+from benchmarks.kills import CORPUS
+from pipeline import loop, pretrain
+from pipeline.assembly import assemble
+from pipeline.checkpoints.folder import RunFolder
+from pipeline.config import PretrainConfig
+from pipeline.config_loader import load_config
+from pipeline.engines.processes import Processes
+from pipeline.lifecycle import request_for
+from pipeline.pretraining import pretraining_task
+from pipeline.stopping import Stop
+
+EARLY, LATE = 1, 10**7
+
+
+class FirstStepDone(BaseException):
+    def on_step(self, _: object) -> None:
+        raise self
+
+
+def run_at(step: int, settings: dict[str, Any]) -> loop.Run:
+    """A run with real optimizer state that is saved as being at `step`."""
+    config, folder = load_config(PretrainConfig, settings), RunFolder(settings["out"])
+    task = pretraining_task(config)
+    run = assemble(config, task, request_for(config, task).new(), Processes(config.train), folder, Stop(None))
+    folder.lease.acquire()
+    folder.begin(0, [], blocktrain="benchmark")
+    run.step = step
+    loop.take_step(run, list(run.layout.micro_batches(run.source.rows(step))))
+    run.saver.save(step)
+    run.saver.wait()
+    return run
+
+
+def pause(run: loop.Run, background: bool) -> float:
+    run.saver.config = replace(run.saver.config, background=background)
+    start = time.perf_counter()
+    run.saver.save(run.step)
+    seconds = time.perf_counter() - start
+    run.saver.wait()
+    return seconds
+
+
+def resume(settings: dict[str, Any]) -> float:
+    start = time.perf_counter()
+    try:
+        pretrain(settings | {"hooks": [FirstStepDone()]})
+    except FirstStepDone:
+        return time.perf_counter() - start
+    raise AssertionError("no step was taken")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--toy", action="store_true")
+    options = parser.parse_args(arguments)
+    case = toy(CASES["bert-base"]) if options.toy else CASES["bert-base"]
+    with tempfile.TemporaryDirectory() as scratch:
+        shared = {"model.type": "bert", "model.config": case.config, "data.path": CORPUS, "data.block_size": 32}
+        shared |= {"train": {"steps": 2 * LATE, "batch_size": 2, "compile": False, "processes": 1}}
+        settings = {step: shared | {"out": Path(scratch) / str(step)} for step in (EARLY, LATE)}
+        for step in settings:
+            run = run_at(step, settings[step])
+            if step == LATE:
+                pauses = [(pause(run, True), pause(run, False)) for _ in range(options.repeats)]
+            run.saver.folder.lease.release()
+        starts = [(resume(settings[LATE]), resume(settings[EARLY])) for _ in range(options.repeats)]
+    for title, pairs in (("pause, background / blocking", pauses), (f"resume, step {LATE:,} / step {EARLY}", starts)):
+        first, second = map(median, zip(*pairs, strict=True))
+        print(f"{title}: {first:.2f} s / {second:.2f} s = {first / second:.2f}")
+
+
+if __name__ == "__main__":
+    main()
