@@ -2,7 +2,7 @@
 
 import numpy as np
 
-MOST_BUCKETS = 12
+MOST_BUCKETS = 14  # a T5 needs four graphs for each, and `build_scorer` allows 64
 GOOD_ENOUGH = 0.05  # padding that the buckets add; each further one costs a compilation
 SAMPLE_BATCHES = 512
 
