@@ -92,7 +92,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def leaves(schema: Any, prefix: str = "") -> dict[str, Field[Any]]:
-    found = {}
+    found: dict[str, Field[Any]] = {}
     for spec in fields(schema):
         found |= leaves(spec.type, f"{prefix}{spec.name}.") if is_dataclass(spec.type) else {prefix + spec.name: spec}
     return found

@@ -1,4 +1,4 @@
-"""Read YAML as people write it: any common encoding, 1e-4 as a number, no key twice."""
+"""YAML as people write it: any common encoding, 1e-4 as a number, no key twice."""
 
 import codecs
 import os
@@ -28,7 +28,22 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that our loader would take for a number, such as 1e4, or that would leave its line."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        is_plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def to_yaml(tree: Any) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
 
 
 def parse_yaml(text: str, place: str) -> Any:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
 from data_prep.errors import UserError
 from pipeline import loop
@@ -19,6 +18,7 @@ from pipeline.checkpoints.record import Record, Request
 from pipeline.checkpoints.store import Checkpoint, checkpoints_in, find_checkpoint
 from pipeline.config import RunConfig
 from pipeline.config_loader import as_tree
+from pipeline.config_text import to_yaml
 from pipeline.engines.processes import Processes
 from pipeline.launch.visibility import check_same_data, check_shared_folder
 from pipeline.micro_batch import remedies
@@ -125,7 +125,7 @@ def _begin(run: loop.Run, task: Task, record: Record, folder: RunFolder) -> None
     config, own_step = run.config, run.step if checkpoints_in(folder.path) else 0
     status = {"blocktrain": VERSION, "record": record.to_json(), "facts": task.facts}
     folder.begin(own_step, config.checkpoint.pin, **status, setup=setup_of(run.engine), diagnoses={})
-    write_text(folder.path / "config.yaml", yaml.safe_dump(as_tree(run.config, escape=True), sort_keys=False))
+    write_text(folder.path / "config.yaml", to_yaml(as_tree(config, escape=True)))
     history, listeners = History(folder.path / HISTORY_FILE, own_step), run.monitor.listeners
     run.monitor.pace.carry_on(history.rows[-1] if history.rows else {})
     listeners += [history, Report(folder, history, run.monitor.diagnosis.said)]

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
     {"loop"},
-    {"lifecycle", "assembly", "pretraining", "choices", "planning"},
+    {"lifecycle", "assembly", "pretraining", "choices", "planning", "preflight"},
     {"cli", "commands", "api", "finetune", "__init__"},
 ]
 

@@ -41,7 +41,7 @@ class Record:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Record":
-        return cls(**saved | {"phases": [Phase(**phase) for phase in saved["phases"]]})
+        return replace(cls(**saved), phases=[Phase(**phase) for phase in saved["phases"]])
 
 
 @dataclass(frozen=True)

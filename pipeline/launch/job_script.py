@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import yaml
 
 from data_prep.errors import UserError
 from pipeline.config import PretrainConfig
 from pipeline.config_loader import as_tree
+from pipeline.config_text import to_yaml
 from pipeline.launch.requeue import ATTEMPTS
 from pipeline.shipped import shipped
 
@@ -53,7 +53,7 @@ def render(job: Job, config: PretrainConfig) -> str:
         has_fetched=config.model.name and not Path(config.model.name).is_dir(),
         setup=job.setup,
         out=job_folder(config).parent,
-        config=yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30).rstrip("\n"),
+        config=to_yaml(settings).rstrip("\n"),
         python=sys.executable,
         attempts=job.attempts,
     )
@@ -126,14 +126,3 @@ def _changed(tree: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
         key: _changed(value, defaults[key]) if defaults[key] and isinstance(value, dict) else value
         for key, value in differing.items()
     }
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes text that our loader would take for a number, such as 1e4, or that would leave its line."""
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        is_plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", text)
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_plain else '"')
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)

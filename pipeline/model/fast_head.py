@@ -19,7 +19,8 @@ class FastHead:
 
     def __call__(self, inputs: Tensors, labels: Tensor) -> tuple[Any, Tensor, Tensor]:
         """The model's output (its logits a placeholder), the summed loss and the number of right guesses."""
-        layer, results = self.model.get_output_embeddings(), []
+        layer = self.model.get_output_embeddings()
+        results: list[Tensor] = []
 
         def fused(hidden: Tensor) -> tuple[Tensor, Tensor]:
             flat = hidden.flatten(0, -2), layer.weight, layer.bias, labels.flatten()
@@ -40,7 +41,8 @@ class FastHead:
             undo.callback(delattr, layer, "forward")
             undo.enter_context(layer.register_forward_hook(capture))
             output = self.model(**inputs)
-        return output, *results  # type: ignore[return-value]
+        loss, correct = results
+        return output, loss, correct
 
 
 @contextmanager

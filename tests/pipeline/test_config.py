@@ -2,11 +2,11 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 from data_prep import UserError
 from pipeline.config import PretrainConfig
 from pipeline.config_loader import as_tree, config_from_arguments
+from pipeline.config_text import parse_yaml, to_yaml
 from tests.helpers import load
 
 YAML = "out: runs/café\nmodel:\n  type: bert\n  config: {hidden_size: 64}\ntrain: {steps: 1e3}\noptim:\n  lr: 1e-4\n"
@@ -72,7 +72,8 @@ def test_paths_take_environment_variables_and_a_saved_config_loads_unchanged(mon
     )
     assert (config.out, config.data.sources[0].path) == ("/big disk/a$SCRATCH", "/big disk/b")
     assert config.eval.sets == {"x": "/big disk"}
-    assert load(yaml.safe_load(yaml.safe_dump(as_tree(config, escape=True)))) == config
+    config.log.project = "1e4"
+    assert load(parse_yaml(to_yaml(as_tree(config, escape=True)), "saved")) == config
 
 
 @pytest.mark.parametrize(("word", "expected"), [("--help", "--train.batch_size"), ("--train.step=1", "train.steps")])

@@ -232,3 +232,13 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(stopped, monkeypatch
     monkeypatch.setattr(store, "FORMAT_VERSION", 0)
     with pytest.raises(UserError, match="newer blocktrain"):
         run(stopped, **OFTEN)
+
+
+def test_a_version_1_checkpoint_exports_and_resumes(tmp_path):
+    """The fixture is a run that was stopped at step 3 of 6. The figures are those of the release that wrote it."""
+    out = shutil.copytree(FIXTURE, tmp_path / "run")
+    assert command("export", out, "--out", tmp_path / "model") == 0
+    model = AutoModelForMaskedLM.from_pretrained(tmp_path / "model")
+    assert sum(weight.abs().sum().item() for weight in model.parameters()) == pytest.approx(228.438, abs=1e-2)
+    run(out, model__config=MODELS["bert"] | {"hidden_size": 8, "intermediate_size": 8}, optim__lr=0.02)
+    assert column(out) == pytest.approx([6.25044, 6.24841, 6.15296, 5.94929, 5.8025, 5.56404], abs=1e-4)
