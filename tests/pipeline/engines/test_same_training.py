@@ -57,9 +57,19 @@ def test_causal_and_span(pair, alone, tmp_path, engine, model):
     assert_same_training(tmp_path, alone(model, **UNEVEN))
 
 
-def held_shares(live):
+def shares_after_last_step(out, **settings):
+    found = []
+
+    class Measure:
+        def on_step(self, view):
+            found.append(held_shares(view._engine))
+
+    run(out, hooks=[Measure()], **settings)
+    return found[-1]
+
+
+def held_shares(engine):
     """Elements in this process, as shares of the model's, and the norm of all weights."""
-    engine = live.engine
     parameters = list(engine.model.parameters())
     total = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters)
     held = sum(local(getattr(parameter, "ds_tensor", parameter)).numel() for parameter in parameters)
@@ -73,7 +83,7 @@ def held_shares(live):
     {"ddp": (1, 1), "fsdp": (0.5, 0.5), "zero1": (1, 0.5), "zero2": (1, 0.5), "zero3": (0.5, 0.5)}.items(),
 )
 def test_state_is_sharded_in_memory_and_on_disk(pair, tmp_path, engine, shares):
-    found = pair(probed, held_shares, tmp_path, **ENGINES[engine], train__steps=2)
+    found = pair(shares_after_last_step, tmp_path, **ENGINES[engine], train__steps=2)
     norm = torch.nn.utils.get_total_norm(weights(tmp_path).values()).item()
     assert found == [pytest.approx((*shares, norm), abs=0.01)] * 2
     sizes = [file.stat().st_size for file in checkpoints_in(tmp_path)[-1].tensor_files]

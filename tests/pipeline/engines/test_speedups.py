@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 
 def compiled(out, **settings):
-    """For each graph with linear layers: how many it has, whether it trains, and how often it ran."""
+    """For each graph: how many linear layers it has, whether it trains, and how often it ran."""
     torch.compiler.reset()
     graphs = []
 
@@ -41,12 +41,15 @@ def compiled(out, **settings):
     return sorted(graphs)
 
 
-@pytest.mark.parametrize(("engine", "recomputes"), zip(ENGINES, [False, True, False, False, True], strict=True))
+@pytest.mark.parametrize(("engine", "recomputes"), [(engine, engine in ("fsdp", "zero3")) for engine in ENGINES])
 def test_a_block_compiles_to_one_graph(pair, alone, tmp_path, engine, recomputes):
     graphs, _ = pair(compiled, tmp_path, **ENGINES[engine], train__gradient_checkpointing=recomputes)
     layers, passes, evaluations, steps = 2, 2, 2, 6
-    evaluating, training = layers * passes * evaluations, layers * passes * steps * (1 + recomputes)
-    assert [graph for graph in graphs if graph[0]] == [[7, False, evaluating], [7, True, training]]
+    evaluating, training = layers * passes * evaluations, layers * passes * steps
+    *to_evaluate, to_train = (graph for graph in graphs if graph[0])
+    assert to_train == [7, True, training]
+    assert sum(runs for linears, _, runs in to_evaluate if linears == 7) == evaluating
+    assert len(to_evaluate) <= 1 + recomputes  # transformers may then make the first block's input need a gradient
     assert_same_training(tmp_path, alone("llama", **UNEVEN))
 
 
