@@ -29,7 +29,7 @@ def adamw_8bit(groups: list[dict[str, Any]], config: OptimConfig, distributed_te
     if distributed_tensors:  # bitsandbytes cannot take them
         from torchao.optim import AdamW8bit
     else:
-        from bitsandbytes.optim import AdamW8bit  # type: ignore[no-redef]
+        from bitsandbytes.optim import AdamW8bit
     return AdamW8bit(groups, lr=config.lr, betas=config.betas, eps=config.eps)
 
 

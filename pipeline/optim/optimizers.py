@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -55,7 +55,7 @@ def scale_gradients(optimizer: Optimizer, factor: float) -> None:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The part that this process holds."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+    return cast(DTensor, tensor.detach()).to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def decay_groups(parameters: list[nn.Parameter], config: OptimConfig) -> list[dict[str, Any]]:

@@ -24,7 +24,7 @@ class Team:
         """Every rank's result. A refusal comes back as the UserError itself."""
         if not self.process:
             self._launch()
-        job = self.folder / str(next(self.numbers))
+        job, self.printed = self.folder / str(next(self.numbers)), (self.folder / "stdout").stat().st_size
         _post(job, (function, args, kwargs))
         answers, deadline = [job.with_suffix(f".{rank}") for rank in range(self.size)], time.monotonic() + PATIENCE_S
         while not all(answer.exists() for answer in answers):
@@ -35,7 +35,8 @@ class Team:
         return [pickle.loads(answer.read_bytes()) for answer in answers]
 
     def stdout(self):
-        return (self.folder / "stdout").read_text()
+        """What the latest function printed."""
+        return (self.folder / "stdout").read_bytes()[self.printed :].decode()
 
     def close(self):
         if self.process:
