@@ -22,10 +22,11 @@ class Team:
 
     def __call__(self, function, *args, **kwargs):
         """Every rank's result. A refusal comes back as the UserError itself."""
+        order = pickle.dumps((function, args, kwargs))
         if not self.process:
             self._launch()
         job, self.printed = self.folder / str(next(self.numbers)), (self.folder / "stdout").stat().st_size
-        _post(job, (function, args, kwargs))
+        _post(job, order)
         answers, deadline = [job.with_suffix(f".{rank}") for rank in range(self.size)], time.monotonic() + PATIENCE_S
         while not all(answer.exists() for answer in answers):
             if self.process.poll() is not None or time.monotonic() > deadline:
@@ -55,9 +56,9 @@ class Team:
             self.process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=out, stderr=err)
 
 
-def _post(path, value):
+def _post(path, content):
     draft = path.with_name(path.name + "-draft")
-    draft.write_bytes(pickle.dumps(value))
+    draft.write_bytes(content)
     draft.rename(path)
 
 
@@ -76,7 +77,7 @@ def _serve(folder):
         except BaseException:
             traceback.print_exc()
             os._exit(1)
-        _post(job.with_suffix(f".{os.environ['RANK']}"), result)
+        _post(job.with_suffix(f".{os.environ['RANK']}"), pickle.dumps(result))
 
 
 if __name__ == "__main__":
