@@ -33,6 +33,7 @@ SIDES = {
     "trainer": "Trainer, best flags",
     "trainer-tuned": "Trainer, best flags, our CPU settings",
     "trainer-default": "Trainer, default flags",
+    "pretrain-isolated": "pretrain, documents isolated",
     "litgpt": "litgpt",
     "pretrain": "pretrain",
 }
@@ -41,7 +42,7 @@ SIDES = {
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=["bert-small"], help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--peers", nargs="*", choices=[*SIDES][:3], default=[*SIDES][:3])
+    parser.add_argument("--peers", nargs="*", choices=[*SIDES][:4], default=[*SIDES][:3])
     parser.add_argument("--litgpt", metavar="PYTHON", help="the Python of an environment with litgpt, for Llama cases")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="least length of a turn")

@@ -9,7 +9,7 @@ from benchmarks.pacing import Pacer
 ENDLESS = 10**6
 
 
-def run_pretrain(folder: Path, case: dict) -> None:
+def run_pretrain(folder: Path, case: dict, side: str) -> None:
     from pipeline import pretrain
 
     class Paced(Pacer):
@@ -19,13 +19,13 @@ def run_pretrain(folder: Path, case: dict) -> None:
     batch = {"batch_size": case["batch_size"], "micro_batch_size": case["batch_size"]}
     pretrain(
         {
-            "out": folder / "run",
+            "out": folder / side,
             "model": {
                 "name": folder / "model",
                 "from_scratch": True,
                 "config": {"vocab_size": case["config"]["vocab_size"]},
             },
-            "data": {"path": case["corpus"], "block_size": case["block_size"]},
+            "data": {"path": case["corpus"], "block_size": case["block_size"], "isolate_documents": "isolated" in side},
             "train": {"steps": ENDLESS, "compile": case["compile"], "processes": 1} | batch,
             "optim": {"lr": 5e-5, "warmup": 0},
             "eval": {"every": ENDLESS},
@@ -61,4 +61,4 @@ def run_trainer(folder: Path, case: dict, side: str) -> None:
 if __name__ == "__main__":
     side, folder = sys.argv[1], Path(sys.argv[2])
     case = json.loads((folder / "case.json").read_text())
-    run_pretrain(folder, case) if side == "pretrain" else run_trainer(folder, case, side)
+    (run_pretrain if side.startswith("pretrain") else run_trainer)(folder, case, side)

@@ -2,25 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from pipeline.result import Result
 
 if TYPE_CHECKING:
     from pipeline.config import RunConfig
     from pipeline.stopping import Stop
-
-
-@dataclass(frozen=True)
-class Result:
-    finished: bool
-    """False if a signal or the time limit stopped the run. The same call resumes it."""
-    step: int
-    metrics: dict[str, float]
-    """The latest evaluation."""
-    model: Path | None
-    """The exported model's folder, once finished."""
 
 
 def pretrain(config: str | os.PathLike[str] | Mapping[str, Any]) -> Result:

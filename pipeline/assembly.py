@@ -14,7 +14,7 @@ from pipeline.checkpoints.record import Record
 from pipeline.checkpoints.saver import Saver
 from pipeline.checkpoints.store import Checkpoint
 from pipeline.checkpoints.tensors import TensorReader
-from pipeline.choices import SAVED, settle
+from pipeline.choices import settle, to_save
 from pipeline.config import RunConfig
 from pipeline.data.batches import Layout
 from pipeline.engines import Engine, engine_class
@@ -46,7 +46,7 @@ def assemble(
     """A run that is ready for its next step. Nothing is written. What `auto` chose is added to `record`."""
     step = checkpoint.step if checkpoint else 0
     engine = build_engine(config, task, processes, checkpoint, record.choices, record.steps - step)
-    record.choices = {key: getattr(engine.config, key) for key in SAVED}
+    record.choices = to_save(engine.config, processes)
     source, layout = task.source(record.phases[-1]), layout_for(engine)
     schedule = Schedule(config.optim, record.steps, record.warmup)
     schedule.factor(record.steps)  # the user's own schedule fails now, not after the warm-up

@@ -15,7 +15,6 @@ from pipeline.model.speedups import Speedups, missing_compiler
 from pipeline.notices import notify
 from pipeline.task import Task
 
-SAVED = ("precision", "compile", "fast_head", "micro_batch_size")
 COMPILE_REPAYS_AFTER_S = 300
 ROUGH_FLOPS = {"cuda": 5e13, "cpu": 1e11}
 
@@ -36,6 +35,8 @@ def settle(
             notify(f"train.{key} is off: {reason}.")
         return not reason
 
+    if task.scoring.family == "causal" and proof.sees_ahead():
+        raise UserError(f"This {model.config.model_type} model sees the tokens that it is to predict. Use a decoder.")
     if task.scoring.isolate_documents and (reason := proof.isolation()):
         raise UserError(f"data.isolate_documents cannot be used with {model.config.model_type}: {reason}. Turn it off.")
     has_head = task.scoring.own_loss is None and model.get_output_embeddings() is not None
@@ -57,6 +58,18 @@ def settle(
     precision: Any = choose_precision(wish, device, overflows_fp16=task.scoring.family == "span")
     choose_attention_kernel(device, precision, task.length)
     train = replace(asked, precision=precision, compile=compiled, fast_head=fast_head)
-    size = saved.get("micro_batch_size") if asked.micro_batch_size == "auto" else asked.micro_batch_size
+    size = asked.micro_batch_size
+    if size == "auto":
+        size = saved.get("micro_batch_size", 0) if saved.get("layout") == _layout(train, processes) else 0
     size = size or rows_that_fit(model, task, train, config.optim, processes, trains=steps > 0)
     return replace(train, micro_batch_size=evened(size, asked.batch_size, processes.count))
+
+
+def to_save(train: TrainConfig, processes: Processes) -> dict[str, Any]:
+    chosen = {key: getattr(train, key) for key in ("precision", "compile", "fast_head", "micro_batch_size")}
+    return chosen | {"layout": _layout(train, processes)}
+
+
+def _layout(train: TrainConfig, processes: Processes) -> list[Any]:
+    """What a chosen micro-batch size was right for."""
+    return [train.batch_size, processes.count, train.strategy, train.gradient_checkpointing]

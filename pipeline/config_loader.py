@@ -7,6 +7,7 @@ from argparse import SUPPRESS
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import Field, fields, is_dataclass
 from difflib import get_close_matches
+from functools import cache
 from typing import Any, TypeVar, get_args, get_origin
 
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
@@ -36,6 +37,9 @@ def parser_for(schema: type, prog: str = "", **options: Any) -> ArgumentParser:
         action.option_strings = [option for option in action.option_strings if not option.endswith("+")]
         action.help = action.help if action.dest in settings else SUPPRESS
     return parser
+
+
+_checker_for = cache(parser_for)
 
 
 def config_from_arguments(schema: type[Config], arguments: Sequence[str]) -> Config:
@@ -132,7 +136,7 @@ def _dict_setting(known: Mapping[str, Field[Any]], key: str) -> str:
 
 
 def _build(schema: Any, settings: Iterable[tuple[str, Any]], place: str = "") -> Any:
-    config, known, parser = schema(), leaves(schema), parser_for(schema)
+    config, known, parser = schema(), leaves(schema), _checker_for(schema)
     for key, value in settings:
         leaf = key if key in known else _dict_setting(known, key)
         *sections, name = leaf.split(".")

@@ -9,7 +9,6 @@ import torch
 
 from data_prep.errors import UserError
 from pipeline import loop
-from pipeline.api import Result
 from pipeline.assembly import assemble, setup_of
 from pipeline.checkpoints.durable import write_text
 from pipeline.checkpoints.export import export, saved_architecture
@@ -29,6 +28,7 @@ from pipeline.monitor.profiler import Profiler
 from pipeline.monitor.report import Report
 from pipeline.monitor.trackers import Tracker, check_installed
 from pipeline.notices import notify, quieten_libraries
+from pipeline.result import Result
 from pipeline.stopping import Stop, sheltering_compilers
 from pipeline.task import Task
 from pipeline.version import VERSION
@@ -47,7 +47,8 @@ def start(config: RunConfig, make_task: Callable[[Any, Any], Task], stop: Stop) 
     request = request_for(config, task)
 
     status = processes.on_main(folder.read)
-    if status.get("state") == "finished":
+    lost_model = not (folder.path / "model").is_dir() and checkpoints_in(folder.path)
+    if status.get("state") == "finished" and not processes.gather(bool(lost_model))[0]:
         saved = Record.from_json(status["record"])
         if request.resumed(saved, status["saved_step"]).steps == saved.steps:
             notify(f"{folder.path} is already finished, at step {status['saved_step']}. Nothing was changed.")
@@ -117,6 +118,8 @@ def _announce(run: loop.Run, task: Task, record: Record) -> None:
         f"{record.steps:,} steps of {train.batch_size} x {length} tokens, in micro-batches of "
         f"{train.micro_batch_size}; warm-up {record.warmup:,} steps"
     )
+    if record.warmup >= record.steps > 1:
+        notify("Warning: the run ends before its warm-up does, so the rate never reaches optim.lr. Lower optim.warmup.")
     for line in task.describe_data(run.source, record.steps):
         notify(line)
 

@@ -61,10 +61,10 @@ def flags(config):
     return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in config.items()]
 
 
-def command(*words):
-    """Run `pretrain` in this process. Returns its exit status."""
+def command(*words, program=cli):
+    """Run a command, `pretrain` by default, in this process. Returns its exit status."""
     try:
-        cli.main([str(word) for word in words])
+        program.main([str(word) for word in words])
     except SystemExit as ending:
         return ending.code
     return 0

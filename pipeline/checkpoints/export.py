@@ -1,7 +1,6 @@
 """From a checkpoint to a stock model."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from pipeline.checkpoints.store import Checkpoint, checkpoints_in
 from pipeline.checkpoints.tensors import TensorReader
 from pipeline.config import ModelConfig
 from pipeline.engines.hardware import DTYPES
-from pipeline.model.architecture import auto_class, explained
+from pipeline.model.architecture import auto_class, explained, key_that_loads_code
 from pipeline.model.build import loading_options
 
 
@@ -29,10 +28,8 @@ def saved_architecture(run: Path, config: ModelConfig) -> Any:
 
 def _architecture(checkpoint: Checkpoint, config: ModelConfig) -> Any:
     with explained(f"load {checkpoint.path}"):
-        stored = str(json.loads((checkpoint.path / "config.json").read_bytes()))
-        # These can name a kernel on the Hub, which transformers would fetch and run.
-        if named := re.search(r"\w*(attn_implementation|experts_implementation|quantization_config)", stored):
-            raise UserError(f"{checkpoint.path} asks for code to be loaded ({named[0]}), so it is refused.")
+        if named := key_that_loads_code(json.loads((checkpoint.path / "config.json").read_bytes())):
+            raise UserError(f"{checkpoint.path} asks for code to be loaded ({named}), so it is refused.")
         return AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=config.trust_remote_code)
 
 

@@ -1,5 +1,6 @@
 """What a run is, as its checkpoints record it, and what may change when it is resumed or branched."""
 
+import json
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -102,7 +103,7 @@ class Request:
         return {key: (old.get(key), new.get(key)) for key in keys}
 
     def _settings(self) -> dict[str, Any]:
-        return flat_settings(self.config) | self.identity
+        return json.loads(json.dumps(flat_settings(self.config) | self.identity))  # as they will be read back
 
     def _record(self, phases: list[Phase], step: int) -> Record:
         train = self.config.train

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.dynamic_module_utils import custom_object_save
 
 from pipeline.checkpoints import durable
 from pipeline.checkpoints.folder import RunFolder
@@ -85,6 +86,9 @@ class Saver:
         with durable.writing(path):
             (draft / STATE).write_text(state)
             model.config.save_pretrained(draft)
+            for kind in type(model).__mro__:
+                if kind.__module__.startswith("transformers_modules"):  # came by trust_remote_code
+                    custom_object_save(kind, draft)
             if model.can_generate():
                 model.generation_config.to_json_file(draft / "generation_config.json")
             try:

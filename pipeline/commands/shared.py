@@ -8,13 +8,14 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from data_prep.errors import exit_on_user_error
-from pipeline.api import Result, train
+from pipeline.api import train
 from pipeline.config import RunConfig
 from pipeline.config_loader import Config, config_from_arguments, parser_for
 from pipeline.launch.failures import WorkerError, ending_together, print_failure
 from pipeline.launch.ranks import own_place
 from pipeline.launch.slurm import adopt_srun_task
 from pipeline.notices import report
+from pipeline.result import Result
 from pipeline.stopping import INTERRUPTED_STATUS, STOPPED_STATUS, exit_on_second_interrupt
 
 

@@ -38,9 +38,16 @@ def has_native_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
+def can_compute_in(precision: str, device: torch.device) -> bool:
+    return precision != "bf16" or device.type != "cuda" or has_native_bf16(device)
+
+
 def choose_precision(asked: str, device: torch.device, overflows_fp16: bool) -> str:
-    if asked == "bf16" and device.type == "cuda" and not has_native_bf16(device):
-        raise UserError(f"{device_name(device)} has no bf16. Set train.precision to fp16, fp32 or auto.")
+    if not can_compute_in(asked, device):
+        raise UserError(
+            f"{device_name(device)} has no bf16. Set train.precision to fp16 or fp32; "
+            "for a run begun in bf16, in a branch (train.branch_from and a new out)."
+        )
     if asked != "auto":
         return asked
     if has_native_bf16(device):

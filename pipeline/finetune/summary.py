@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.api import Result
 from pipeline.finetune.bootstrap import CONFIDENCE, Difference, paired_differences
 from pipeline.finetune.config import BEST_MODES
 from pipeline.finetune.scores import Scores
+from pipeline.result import Result
 
 NO_DIFFERENCE = "no detectable difference"
 

@@ -1,6 +1,8 @@
 """From the model section and the corpus's tokenizer to a transformers config."""
 
 import copy
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,6 +42,8 @@ def explained(doing: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
+        if "trust_remote_code=True" in str(error):
+            raise UserError("This model comes with its own code. To run it, set model.trust_remote_code.") from error
         raise UserError(f"Cannot {doing}: {' '.join(str(error).split())[:400]}") from error
 
 
@@ -60,9 +64,31 @@ def load_architecture(config: ModelConfig) -> Any:
         if key not in known and not hasattr(stock, key):
             raise UserError(f"model.config.{key} is not a setting of {stock.model_type}.{did_you_mean(key, known)}")
     with explained("apply model.config"):
-        if config.name:
-            return overridden(stock, config.config)
-        return type(stock)(**{stock.attribute_map.get(key, key): value for key, value in config.config.items()})
+        renamed = {stock.attribute_map.get(key, key): value for key, value in config.config.items()}
+        architecture = overridden(stock, renamed) if config.name else type(stock)(**renamed)
+    _check_trainable(architecture)
+    return architecture
+
+
+def _check_trainable(architecture: Any) -> None:
+    kind = architecture.model_type
+    if (text := getattr(architecture, "text_config", None)) is not None:
+        raise UserError(f"{kind} has parts besides its text model. Use that alone: its type is {text.model_type}.")
+    if key := key_that_loads_code(json.loads(architecture.to_json_string())):
+        raise UserError(f"This {kind} config has {key}. Use unquantized weights, and model.attention for attention.")
+    shared_heads = getattr(architecture, "num_key_value_heads", None)
+    if isinstance(shared_heads, int) and shared_heads and architecture.num_attention_heads % shared_heads:
+        raise UserError(f"Set model.config.num_key_value_heads ({shared_heads}) to a divisor of num_attention_heads.")
+
+
+def key_that_loads_code(settings: dict[str, Any]) -> str | None:
+    """These can name a kernel on the Hub, which transformers would fetch and run."""
+    for key, value in settings.items():
+        if value and re.fullmatch(r"_?(attn|experts)_implementation(_internal)?|quantization_config", key):
+            return key
+        if isinstance(value, dict) and (found := key_that_loads_code({str(k): v for k, v in value.items()})):
+            return found
+    return None
 
 
 def overridden(architecture: Any, changes: dict[str, Any]) -> Any:
@@ -111,6 +137,10 @@ def fit_to_corpus(architecture: Any, family: str, config: ModelConfig, tokenizer
         raise UserError(f"model.config.vocab_size is under the corpus's {needed} tokens. Raise it or leave it out.")
     for role, *stand_ins in (("pad",), ("bos", "cls"), ("eos", "sep"), ("cls", "bos"), ("sep", "eos"), ("mask",)):
         offer(f"{role}_token_id", first_id(role, *stand_ins))
+    if family == "mlm" and architecture.pad_token_id is None:
+        raise UserError("An encoder needs a padding token, and the corpus's tokenizer has none. Prep with another.")
+    if family == "causal" and first_id("pad") in (first_id("bos"), first_id("eos")):
+        offer("pad_token_id", None)  # its embedding would be zero, and never trained
     if family == "span" and "decoder_start_token_id" not in given:
         architecture.decoder_start_token_id = first_id("pad")
     if position_limit(architecture):

@@ -22,6 +22,6 @@ def isolating_mask(architecture: Any, position_ids: Tensor, causal: bool) -> Ten
         masks["sliding_attention"] = full & (distance < window if causal else distance.abs() <= window)
     if architecture._attn_implementation == "eager":  # adds its mask to the scores
         masks = {kind: torch.where(mask, 0.0, torch.finfo(torch.float32).min) for kind, mask in masks.items()}
-    if "sliding_attention" in (getattr(architecture, "layer_types", None) or ()):
-        return masks
+    if kinds := getattr(architecture, "layer_types", None):
+        return masks if "sliding_attention" in kinds else masks["full_attention"]
     return masks.get("sliding_attention", masks["full_attention"])

@@ -12,6 +12,7 @@ from pipeline.model.scorer import Scorer, Scoring
 from pipeline.model.speedups import Speedups, build_scorer
 
 LENGTH, VOCABULARY, FIRST_ORDINARY_ID = 24, 96, 8
+DIFFERS = "its results differ from the model's own"
 SMALL = {
     "num_hidden_layers": 2,
     "num_decoder_layers": 2,
@@ -70,12 +71,21 @@ class Proof:
 
         return self._compare(pairs)
 
+    def sees_ahead(self) -> bool:
+        def pairs() -> Any:
+            model, ids = self._copy().eval(), self._batch()["input_ids"]
+            ids[1, :-1] = ids[0, :-1]
+            ids[:, -1] = torch.tensor([FIRST_ORDINARY_ID, VOCABULARY - 1])
+            yield model(input_ids=ids).logits[:, :-1].unbind()
+
+        return self._compare(pairs) == DIFFERS
+
     def _compare(self, pairs: Callable[[], Any]) -> str | None:
         try:
             with torch.random.fork_rng(devices=[]):
                 for fast, stock in pairs():
                     if fast.shape != stock.shape or not (fast - stock).norm() <= 1e-4 * stock.norm():
-                        return "its results differ from the model's own"
+                        return DIFFERS
         except Exception as error:  # whatever an unknown architecture raises, the path is not proved
             return f"it could not be checked ({type(error).__name__}: {' '.join(str(error).split())[:120]})"
         return None

@@ -1,14 +1,18 @@
 """The module that engines wrap: a stock model, from a batch to its summed loss."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedModel, masking_utils
 
+from data_prep.errors import UserError
 from pipeline.data.batches import NO_TARGET, Tensors
 from pipeline.model.fast_head import FastHead
 from pipeline.model.isolation import isolating_mask
@@ -34,7 +38,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.model, self.scoring = model, scoring
         self.fast_head = FastHead(model, scoring.max_targets) if fast_head else None
-        self.balancing_weight = getattr(model.config, "router_aux_loss_coef", None) or 0.0
+        self.balancing_weight = _balancing_weight(model.config) if scoring.family != "classification" else 0.0
         self.takes_cache = "use_cache" in inspect.signature(model.forward).parameters
 
     def forward(self, batch: Tensors, call: Callable[[Any], Any] | None = None) -> Any:
@@ -45,16 +49,20 @@ class Scorer(nn.Module):
             loss = self.scoring.own_loss(self.model, batch)
             return Score(loss, torch.zeros_like(loss))
         inputs, labels = self.inputs(batch), self.aligned_labels(batch)
-        if self.fast_head:
-            output, loss, correct = self.fast_head(inputs, labels)
-        else:
-            output = self.model(**inputs)
-            logits = output.logits.flatten(0, -2).float()
-            loss = functional.cross_entropy(logits, labels.flatten(), ignore_index=NO_TARGET, reduction="sum")
-            correct = (logits.argmax(dim=-1) == labels.flatten()).sum()
+        with _without_input_checks("position_ids" in inputs):
+            output, loss, correct = (self.fast_head or self._stock_head)(inputs, labels)
         if inputs.get("output_router_logits"):
+            if getattr(output, "aux_loss", None) is None:
+                kind = self.model.config.model_type
+                raise UserError(f"{kind} reports no single balancing loss. Give an objective with its own loss.")
             loss = loss + self.balancing_weight * output.aux_loss * (labels != NO_TARGET).sum()
         return Score(loss, correct)
+
+    def _stock_head(self, inputs: Tensors, labels: Tensor) -> tuple[Any, Tensor, Tensor]:
+        output = self.model(**inputs)
+        logits = output.logits.flatten(0, -2).float()
+        loss = functional.cross_entropy(logits, labels.flatten(), ignore_index=NO_TARGET, reduction="sum")
+        return output, loss, (logits.argmax(dim=-1) == labels.flatten()).sum()
 
     def target_logits(self, batch: Tensors) -> Tensor:
         """The stock logits at the batch's targets, in row-major order."""
@@ -77,3 +85,21 @@ class Scorer(nn.Module):
             causal = self.scoring.family == "causal"
             inputs["attention_mask"] = isolating_mask(self.model.config, batch["position_ids"], causal)
         return inputs
+
+
+def _balancing_weight(architecture: Any) -> float:
+    return getattr(architecture, "router_aux_loss_coef", None) or getattr(architecture, "aux_loss_coef", None) or 0.0
+
+
+@contextmanager
+def _without_input_checks(has_positions: bool) -> Iterator[None]:
+    """Models wait for the device to look for padding, and for restarts in positions that they counted themselves."""
+    with ExitStack() as undo:
+        undo.enter_context(patch.object(PreTrainedModel, "warn_if_padding_and_no_attention_mask", _skip, create=True))
+        if not has_positions:
+            undo.enter_context(patch.object(masking_utils, "find_packed_sequence_indices", _skip, create=True))
+        yield
+
+
+def _skip(*_: Any) -> None:
+    pass

@@ -31,6 +31,7 @@ def build_scorer(model: Any, scoring: Scoring, speedups: Speedups, backend: str 
     if speedups.gradient_checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # only reentrant checkpointing needs that, and it costs a graph
     if speedups.compile:
         dynamo: Any = torch._dynamo.config
         # Past the default of 8 shapes and modes, torch silently falls back to eager.

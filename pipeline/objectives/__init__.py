@@ -22,10 +22,11 @@ BUILT_IN = {"mlm": MaskedTokens, "causal": Causal, "span": SpanCorruption}
 def build_objective(
     config: ObjectiveConfig, family: str, tokenizer: Any, block_size: int, eval_mask_rate: float | None = None
 ) -> Objective:
-    if config.name not in ("auto", *BUILT_IN):
+    is_custom = config.name not in ("auto", *BUILT_IN)
+    if config.whole_word and (is_custom or family != "mlm"):
+        raise UserError("objective.whole_word is for the built-in mlm objective only. Turn it off.")
+    if is_custom:
         return Custom(config.name, family, tokenizer)
-    if config.whole_word and family != "mlm":
-        raise UserError(f"objective.whole_word is for the mlm objective, and this run's is {family}. Turn it off.")
     if eval_mask_rate:  # the same task for every run, however it was trained
         config = replace(ObjectiveConfig(), mask_rate=eval_mask_rate)
     return BUILT_IN[family](config, tokenizer, block_size)

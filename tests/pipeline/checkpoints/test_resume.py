@@ -242,3 +242,13 @@ def test_a_version_1_checkpoint_exports_and_resumes(tmp_path):
     assert sum(weight.abs().sum().item() for weight in model.parameters()) == pytest.approx(228.438, abs=1e-2)
     run(out, model__config=MODELS["bert"] | {"hidden_size": 8, "intermediate_size": 8}, optim__lr=0.02)
     assert column(out) == pytest.approx([6.25044, 6.24841, 6.15296, 5.94929, 5.8025, 5.56404], abs=1e-4)
+
+
+def test_a_deleted_export_is_made_again(tmp_path, whole):
+    out = shutil.copytree(whole, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+    assert run(out, **OFTEN).finished and same_weights(out, whole) and results(out) == results(whole)
+
+
+def test_a_branch_with_a_larger_batch_chooses_its_micro_batch_anew(stopped, tmp_path, capsys):
+    run(tmp_path / "branch", train__branch_from=str(stopped), train__batch_size=32, **OFTEN)
+    assert "micro-batches of 32" in capsys.readouterr().err

@@ -2,8 +2,10 @@
 
 import json
 import random
+from functools import partial
 
 from pipeline.finetune import cli
+from tests import helpers
 from tests.helpers import flags
 
 FILLER = ["the", "a", "of", "to", "and", "in", "is", "it", "that", "for"]
@@ -40,13 +42,7 @@ def settings(folder, model, **changes):
     return flags({key: value for key, value in config.items() if value is not None})
 
 
-def command(*words):
-    """The exit status."""
-    try:
-        cli.main([str(word) for word in words])
-    except SystemExit as ending:
-        return ending.code
-    return 0
+command = partial(helpers.command, program=cli)
 
 
 def finetune(folder, model, **changes):

@@ -11,7 +11,7 @@ from data_prep import UserError, open_corpus, prepare, train_tokenizer
 from pipeline.engines import hardware
 from pipeline.model.fused_loss import LogitTransform
 from pipeline.pretraining import pretraining_task
-from tests.helpers import CORPUS, MODELS, column, command, files, flags, load, run, tiny, weights
+from tests.helpers import CORPUS, ENCODER, MODELS, StopAt, column, command, files, flags, load, run, tiny, weights
 
 TOKENIZER = open_corpus(CORPUS).load_tokenizer()
 
@@ -162,6 +162,9 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, base, text, cap
         ({"model__config": {"hidden_size": "32"}}, "hidden_size"),
         ({"model__config": {"hidden_size": 31}}, "Cannot build"),
         ({"model__config": {"vocab_size": 10}}, "under the corpus's"),
+        ({"model__type": "gemma3", "model__config": {}}, "gemma3_text"),
+        ({"model__type": "qwen3", "model__config": {"num_attention_heads": 2}}, "num_key_value_heads (32)"),
+        ({"model__type": "bert-generation", "model__config": ENCODER}, "sees the tokens"),
         ({"objective__name": "span"}, "cannot learn the span objective"),
         ({"model__attention": "flash_attention_2"}, "Cannot build"),
         (
@@ -184,8 +187,9 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, base, text, cap
     capsys.readouterr()
     for settings, cause in cases:
         assert command(*flags(tiny(**{"out": tmp_path / "out"} | settings))) == 2, settings
-        message = capsys.readouterr().err
-        assert message.startswith("error: ") and message.count("\n") == 1 and cause in message, message
+        *notices, message = capsys.readouterr().err.splitlines()
+        assert message.startswith("error: ") and cause in message, message
+        assert not any(line.startswith(("error", "step")) for line in notices)
     assert files(tmp_path) == before and not (tmp_path / "out").exists()
 
 
@@ -197,3 +201,55 @@ def test_evaluation_depends_on_neither_run_nor_batch_and_eval_repeats_it(tmp_pat
         assert command("eval", *flags(config), "--json") == 0
         assert json.loads(capsys.readouterr().out)["eval/loss"] == pytest.approx(expected, abs=1e-5)
     assert files(base.parent) == before and not (tmp_path / "none").exists()
+
+
+def test_eval_knows_its_run_however_the_base_model_is_spelt(tmp_path, base, capsys):
+    expected = run(tmp_path, **continuing(base)).metrics["eval/loss"]
+    capsys.readouterr()
+    assert command("eval", *flags(tiny(tmp_path, **continuing(f"{base}/"))), "--json") == 0
+    assert json.loads(capsys.readouterr().out)["eval/loss"] == pytest.approx(expected, abs=1e-5)
+    assert command("eval", *flags(tiny(tmp_path, **continuing(base, objective__name="causal")))) == 2
+
+
+def test_end_of_text_is_trained_when_it_is_also_the_padding_token(tmp_path, text):
+    tokenizer = AutoTokenizer.from_pretrained(CORPUS / "tokenizer", pad_token=TOKENIZER.eos_token)
+    corpus = prepare(text, tokenizer=tokenizer, out=tmp_path / "corpus", validation=0)
+    run(tmp_path / "run", "llama", data__path=str(corpus.path))
+    assert weights(tmp_path / "run")["model.embed_tokens.weight"][tokenizer.eos_token_id].norm() > 0.05
+
+
+def test_odd_but_harmless_config_entries_do_not_stop_a_resume(tmp_path, base):
+    folder = shutil.copytree(base, tmp_path / "base")
+    config = json.loads((folder / "config.json").read_text()) | {"_attn_implementation_autoset": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    settings = continuing(folder, model__config={"id2label": {0: "a", 1: "b"}})
+    run(tmp_path / "run", hooks=[StopAt(2)], **settings)
+    assert run(tmp_path / "run", **settings).finished
+
+
+OWN_CODE = """
+from transformers import BertConfig
+class OwnConfig(BertConfig):
+    model_type = "own"
+"""
+OWN_MODEL = """
+from transformers import BertForMaskedLM
+from .configuration_own import OwnConfig
+class OwnModel(BertForMaskedLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_model_with_its_own_code_needs_trust_and_then_resumes_and_exports(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = run(tmp_path / "base").model
+    (folder / "configuration_own.py").write_text(OWN_CODE)
+    (folder / "modeling_own.py").write_text(OWN_MODEL)
+    classes = {"AutoConfig": "configuration_own.OwnConfig", "AutoModelForMaskedLM": "modeling_own.OwnModel"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="trust_remote_code"):
+        run(tmp_path / "run", **continuing(folder))
+    run(tmp_path / "run", hooks=[StopAt(2)], **continuing(folder, model__trust_remote_code=True))
+    model = run(tmp_path / "run", **continuing(folder, model__trust_remote_code=True)).model
+    assert type(AutoModelForMaskedLM.from_pretrained(model, trust_remote_code=True)).__name__ == "OwnModel"

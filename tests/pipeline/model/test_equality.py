@@ -161,7 +161,7 @@ def test_compile_is_in_force_exact_and_never_repeated(tmp_path, model, checkpoin
     settings["data__isolate_documents"] = model == "llama"
     run(tmp_path / "compiled", model, train__compile=True, hooks=[Count()], **settings)
     run(tmp_path / "eager", model, **settings)
-    assert graphs[0] >= 4  # a block and the head, each for training and for evaluation
+    assert graphs[0] == 3  # a block for training, one for evaluation, and the head
     assert set(graphs) == {counters["stats"]["unique_graphs"]}
     assert column(tmp_path / "compiled") == pytest.approx(column(tmp_path / "eager"), abs=1e-5)
     assert weights(tmp_path / "compiled").keys() == weights(tmp_path / "eager").keys()
@@ -188,3 +188,16 @@ def test_mixed_precision_is_in_force_with_fp32_weights_and_close_gradients(tmp_p
     assert ours.guard.loss_scale == (2**16 if precision == "fp16" else 1)
     for name, parameter in stock.named_parameters():
         assert (gradients[name] / ours.guard.loss_scale - parameter.grad).norm() < 0.05 * parameter.grad.norm()
+
+
+@pytest.mark.parametrize("model", ["bert", "modernbert", "gpt2", "llama", "t5"])
+def test_a_step_reads_from_the_device_once(tmp_path, monkeypatch, model):
+    ours, _ = assembled(tmp_path, model, train__micro_batch_size=2)
+    ours.step, micro_batches, reads = 1, list(ours.layout.micro_batches(ours.source.rows(1))), []
+    for name in ("item", "tolist", "__bool__", "__float__", "__int__", "nonzero", "cpu"):
+        stock = getattr(torch.Tensor, name)
+        monkeypatch.setattr(
+            torch.Tensor, name, lambda *args, name=name, stock=stock: reads.append(name) or stock(*args)
+        )
+    loop.take_step(ours, micro_batches)
+    assert reads == ["tolist"]
