@@ -32,7 +32,6 @@ class Saver:
         self.processes, self.group = engine.processes, engine.processes.new_host_group()
         self.seconds = 12 * parameter_count(engine.model) / SLOW_DISK_BYTES_PER_S  # until a save is measured
         self._last_save = time.monotonic()
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
 
     def is_due(self, step: int) -> bool:
@@ -49,7 +48,11 @@ class Saver:
         copy_bytes = self.processes.local_count * sum(piece.data.nbytes for piece in pieces.values())
         (cramped,) = self.processes.sum([2 * copy_bytes > free_memory(torch.device("cpu"))])
         background = self.config.background and not cramped
-        self._writing = self._writer.submit(self._write, step, on_host(pieces, copy=background), state)
+        # A new thread each time: one that lingered would keep its OpenMP team, and OpenMP slows every
+        # operation in the process while it has more threads than cores.
+        writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing = writer.submit(self._write, step, on_host(pieces, copy=background), state)
+        writer.shutdown(wait=False)
         if not background:
             self.wait()
 

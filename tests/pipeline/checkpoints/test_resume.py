@@ -3,6 +3,7 @@ import math
 import resource
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from transformers import AutoModelForMaskedLM
 
 from data_prep import UserError, prepare
 from pipeline import pretrain
-from pipeline.checkpoints import store
+from pipeline.checkpoints import saver, store
 from pipeline.checkpoints.tensors import TensorReader
 from tests.helpers import CORPUS, MODELS, StopAt, column, command, files, flags, results, run, same_weights, tiny
 
@@ -252,3 +253,29 @@ def test_a_deleted_export_is_made_again(tmp_path, whole):
 def test_a_branch_with_a_larger_batch_chooses_its_micro_batch_anew(stopped, tmp_path, capsys):
     run(tmp_path / "branch", train__branch_from=str(stopped), train__batch_size=32, **OFTEN)
     assert "micro-batches of 32" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_the_writer_runs_beside_training_and_its_thread_ends(tmp_path, monkeypatch, background):
+    trained_on, overlapped, write = threading.Event(), [], saver.write_pieces
+
+    def slow_write(*arguments):
+        overlapped.append((trained_on.wait(10 if background else 0), threading.current_thread()))
+        write(*arguments)
+
+    class Watch:
+        def on_step(self, view):
+            if view.step == 4:
+                trained_on.set()
+            if view.step == 5:
+                overlapped[0][1].join(10)
+                assert not overlapped[0][1].is_alive()
+
+    monkeypatch.setattr(saver, "write_pieces", slow_write)
+    run(tmp_path / "run", checkpoint__pin=[2], checkpoint__background=background, hooks=[Watch()])
+    run(tmp_path / "stopped", hooks=[StopAt(2)])
+    saved = [
+        TensorReader(store.find_checkpoint(tmp_path / out, 2).tensor_files).weights() for out in ("run", "stopped")
+    ]
+    assert overlapped[0][0] == background
+    torch.testing.assert_close(*saved, atol=0, rtol=0)
