@@ -27,11 +27,7 @@ DOING = {"start-up": 0, "step": 1, "evaluation": 2}
 STEPS = 40
 doing: Any = None
 
-# Forked from a server that has already imported torch, so that a start costs a fraction of a second.
-context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    ["pipeline.lifecycle", "pipeline.pretraining", "transformers.modeling_utils", "deepspeed"]
-)
+PRELOADED = ["pipeline.lifecycle", "pipeline.pretraining", "transformers.modeling_utils", "deepspeed"]
 
 
 class Announce:
@@ -62,6 +58,8 @@ def start(name: str, out: Path, scratch: Path) -> tuple[Any, Any]:
     if "mixture" in name:
         settings |= {"data.path": None, "data.sources": [str(CORPUS), {"path": second_corpus(scratch), "weight": 0.3}]}
     flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in (settings | RUNS[name]).items()]
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)  # so that a start costs a fraction of a second
     shared = context.RawValue("i", DOING["start-up"])
     process = context.Process(target=_pretrain, args=(flags, shared, scratch / "log"))
     process.start()
