@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pipeline.engines.base import Engine
 from pipeline.engines.memory import crowding_warning
+from pipeline.model.cost import parameter_count
 from pipeline.model.scorer import Scorer
 from pipeline.notices import notify
 
@@ -19,8 +20,7 @@ class Replicated(Engine):
         return "ddp" if isinstance(self.module, DistributedDataParallel) else "single process"
 
     def place(self, scorer: Scorer) -> nn.Module:
-        parameters = sum(parameter.numel() for parameter in scorer.parameters())
-        if warning := crowding_warning(parameters, self.config, self.optim_config, self.processes):
+        if warning := crowding_warning(parameter_count(scorer), self.config, self.optim_config, self.processes):
             notify(warning)
         if self.processes.count == 1:
             return scorer.to(self.processes.device)
