@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from data_prep import store
+from data_prep import durable, store
 from data_prep.counts import MAX_LISTED, Tally, check_bad_share, describe_drops
 from data_prep.errors import UserError
 from data_prep.settings import Settings
@@ -45,7 +45,7 @@ def assemble(
     files = {folder / store.TOKENIZER / name: data for name, data in tokenizer.files.items()}
     for path, data in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        store.write_atomically(path, data)
+        durable.write_bytes(path, data)
     store.write_array(folder / store.TOKEN_COUNTS, token_counts)
     content = {split: [shard["xxh3_128"] for shard in shards] for split, shards in splits.items()}
     manifest = {
@@ -64,7 +64,7 @@ def assemble(
         },
         "splits": splits,
     }
-    store.write_json(folder / store.MANIFEST, manifest)
+    durable.write_json(folder / store.MANIFEST, manifest)
 
 
 def _counts(receipts: list[dict[str, Any]], splits: dict[str, list[Any]], found: Found, stride: int) -> dict[str, Any]:

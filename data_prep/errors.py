@@ -1,8 +1,12 @@
 """A user's mistake: one message, exit status 2, no traceback."""
 
+import errno
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# Not EIO or ESTALE: those may pass, and a job that exits with 2 is not requeued.
+PATH_MISTAKES = {errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP}
 
 
 class UserError(Exception):
@@ -14,5 +18,12 @@ def exit_on_user_error() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
+        message = str(error)
+    except OSError as error:
+        if error.errno not in PATH_MISTAKES or not error.filename:
+            raise
+        message = f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions."
+    else:
+        return
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(2)

@@ -1,13 +1,12 @@
 """Assembles a `prep` run: inputs and a tokenizer in, a corpus out."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from data_prep import store
+from data_prep import durable, store
 from data_prep.assembly import assemble
 from data_prep.console import notice, progress
 from data_prep.corpus import Corpus
@@ -54,7 +53,7 @@ class Preparation:
 
     def __init__(self, inputs: Inputs, tokenizer: Any, out: Path, settings: Settings) -> None:
         self.out, self.settings = out, settings
-        with _writing(out):
+        with durable.writing(out):
             check_out_folder(out)
         self.found, self.parts = _plan(inputs, out, settings)
         self.cleaner = Cleaner(settings)
@@ -65,7 +64,7 @@ class Preparation:
         self.workspace = Workspace(out, self._recipe(), store.ids_dtype(self.tokenizer.vocab_size))
 
     def run(self, only_finish: bool = False) -> Corpus:
-        with _writing(self.out):
+        with durable.writing(self.out):
             if not self._is_up_to_date():
                 with self.workspace.opened(shared=False):
                     if not only_finish and not self.workspace.is_assembled:
@@ -83,7 +82,7 @@ class Preparation:
     def run_task(self, task: Task) -> None:
         if self.settings.deduplicate and task.count > 1:
             raise UserError("--deduplicate needs one process to see every document. Drop it, or drop --shard.")
-        with _writing(self.out):
+        with durable.writing(self.out):
             if not self._is_up_to_date():
                 with self.workspace.opened(shared=True):
                     self._make_shards(task)
@@ -172,14 +171,3 @@ def _plan(inputs: Inputs, out: Path, settings: Settings) -> tuple[Found, list[Pa
 def _size(parts: list[Part]) -> int | None:
     is_known = all(source.size is not None for part in parts for source in part.sources)
     return sum(part.size for part in parts) if is_known else None
-
-
-@contextmanager
-def _writing(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {out}: {error.strerror or error}. Mend that and run the same command again; "
-            "finished shards are kept."
-        ) from None

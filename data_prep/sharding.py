@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data_prep import store
+from data_prep import durable, store
 from data_prep.counts import Tally
 from data_prep.documents import Cleaner, Document, read_documents
 from data_prep.plan import Part
@@ -83,7 +83,7 @@ class ShardMaker:
             if tokenless := int((lengths == 0).sum()):
                 tally.dropped["no tokens"] += tokenless
         if self.settings.deduplicate:
-            store.write_atomically(self.workspace.receipt_path(part.index, number, ".hashes"), bytes(hashes))
+            durable.write_bytes(self.workspace.receipt_path(part.index, number, ".hashes"), bytes(hashes))
         token_counts = np.stack([writer.token_counts for writer in writers])
         store.write_array(self.workspace.receipt_path(part.index, number, ".npy.gz"), token_counts)
         receipt = {
@@ -92,7 +92,7 @@ class ShardMaker:
             "fast": self.encoder.is_fast,
             "is_last": cutter.is_exhausted,
         }
-        store.write_json(self.workspace.receipt_path(part.index, number), receipt)
+        durable.write_json(self.workspace.receipt_path(part.index, number), receipt)
 
     def _batches(
         self, documents: Iterator[Document], part: Part, tally: Tally, hashes: bytearray

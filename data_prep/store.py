@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import io
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from data_prep import durable
 from data_prep.errors import UserError
 
 FORMAT = "blocktrain-corpus"
@@ -46,23 +46,10 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, json.dumps(value, indent=1).encode() + b"\n")
-
-
 def write_array(path: Path, array: np.ndarray) -> None:
     buffer = io.BytesIO()
     np.save(buffer, array)
-    write_atomically(path, gzip.compress(buffer.getvalue(), compresslevel=1, mtime=0))
+    durable.write_bytes(path, gzip.compress(buffer.getvalue(), compresslevel=1, mtime=0))
 
 
 def read_array(path: Path) -> np.ndarray:
@@ -102,8 +89,7 @@ class ShardWriter:
         # With the content in the name, a reader of a corpus that is then replaced fails and never reads other ids.
         name = f"{self._stem.name}-{digest(hashes)[:8]}"
         for suffix in self._hashes:
-            with self._stem.with_suffix(suffix).open("ab") as file:
-                os.fsync(file.fileno())
+            durable.flush(self._stem.with_suffix(suffix))
             self._stem.with_suffix(suffix).replace(self._stem.with_name(name + suffix))
         return {"name": name, "tokens": self.tokens, "documents": self.documents, "xxh3_128": hashes}
 

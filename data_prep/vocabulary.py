@@ -10,6 +10,7 @@ from typing import Any
 from data_prep.console import notice, progress
 from data_prep.counts import Tally, check_bad_share, describe_drops
 from data_prep.documents import Cleaner, read_documents
+from data_prep.durable import writing
 from data_prep.errors import UserError
 from data_prep.settings import TextSettings
 from data_prep.sources.discovery import Inputs, discover
@@ -130,13 +131,12 @@ def _check_out_folder(folder: Path, overwrite: bool) -> None:
 def _save(tokenizer: Any, folder: Path) -> None:
     partial = folder / ".partial"
     try:
-        partial.mkdir(parents=True, exist_ok=True)
-        tokenizer.save_pretrained(partial)
-        for name in _FILES:
-            (folder / name).unlink(missing_ok=True)
-        for path in sorted(partial.iterdir(), reverse=True):  # tokenizer.json last: without it nothing loads
-            path.replace(folder / path.name)
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
+        with writing(folder):
+            partial.mkdir(parents=True, exist_ok=True)
+            tokenizer.save_pretrained(partial)
+            for name in _FILES:
+                (folder / name).unlink(missing_ok=True)
+            for path in sorted(partial.iterdir(), reverse=True):  # tokenizer.json last: without it nothing loads
+                path.replace(folder / path.name)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

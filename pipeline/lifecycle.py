@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from data_prep.durable import write_text
 from data_prep.errors import UserError
 from pipeline import loop
 from pipeline.assembly import assemble, setup_of
-from pipeline.checkpoints.durable import write_text
 from pipeline.checkpoints.export import export, saved_architecture
 from pipeline.checkpoints.folder import HISTORY_FILE, RunFolder
 from pipeline.checkpoints.record import Record, Request

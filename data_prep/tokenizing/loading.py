@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from data_prep.durable import writing
 from data_prep.errors import UserError
 from data_prep.store import Framing, digest
 
@@ -46,7 +47,7 @@ class TokenizerSnapshot:
 
     @classmethod
     def of(cls, tokenizer: Any) -> "TokenizerSnapshot":
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, writing(Path(folder)):
             tokenizer.save_pretrained(folder)
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
             files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from data_prep import durable
 from data_prep.errors import UserError
-from pipeline.checkpoints import durable
 from pipeline.checkpoints.card import model_card
 from pipeline.checkpoints.store import Checkpoint, checkpoints_in
 from pipeline.checkpoints.tensors import TensorReader

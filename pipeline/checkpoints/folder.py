@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from data_prep import durable
 from data_prep.errors import UserError
-from pipeline.checkpoints import durable
 from pipeline.checkpoints.lease import LEASE_PREFIX, Lease
 from pipeline.checkpoints.store import Checkpoint, checkpoints_in, newest_usable
 

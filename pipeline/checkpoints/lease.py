@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
+from data_prep.durable import writing
 from data_prep.errors import UserError
-from pipeline.checkpoints.durable import writing
 from pipeline.notices import notify
 
 LEASE_PREFIX = ".lease-"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers.dynamic_module_utils import custom_object_save
 
-from pipeline.checkpoints import durable
+from data_prep import durable
 from pipeline.checkpoints.folder import RunFolder
 from pipeline.checkpoints.store import MANIFEST, STATE, checkpoint_name, checkpoints_in, describe_file, manifest_for
 from pipeline.checkpoints.tensors import Piece, on_host, write_pieces
@@ -94,10 +94,7 @@ class Saver:
                     custom_object_save(kind, draft)
             if model.can_generate():
                 model.generation_config.to_json_file(draft / "generation_config.json")
-            try:
-                self.tokenizer.save_pretrained(draft)
-            except Exception as error:  # the tokenizers library reports a full disk as a bare Exception
-                raise OSError(str(error)) from error
+            self.tokenizer.save_pretrained(draft)
             small = [file for file in draft.rglob("*") if file.is_file() and file.name not in files]
             files |= {str(file.relative_to(draft)): describe_file(file) for file in small}
             (draft / MANIFEST).write_text(json.dumps(manifest_for(files), indent=1))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from data_prep import UserError, prepare, train_tokenizer
+from data_prep.durable import write_text
 from pipeline.api import load_task
 from pipeline.commands.shared import command_parser, train_and_report
 from pipeline.config import PretrainConfig
@@ -61,9 +62,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def write_standard_library(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}")
-    draft.write_text("".join(json.dumps({"text": document}) + "\n" for document in _documents()))
-    draft.rename(path)
+    write_text(path, "".join(json.dumps({"text": document}) + "\n" for document in _documents()))
 
 
 def _documents() -> Iterator[str]:

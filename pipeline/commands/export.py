@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from data_prep.durable import writing
 from data_prep.errors import UserError
-from pipeline.checkpoints.durable import writing
 from pipeline.checkpoints.store import find_checkpoint
 from pipeline.commands.shared import command_parser
 from pipeline.notices import notify, quieten_libraries, report

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.checkpoints import durable
+from data_prep import durable
 from pipeline.commands.shared import command_parser, positive
 from pipeline.commands.supervise import ATTEMPTS_HELP
 from pipeline.config import PretrainConfig

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from data_prep import durable
 from data_prep.errors import UserError
-from pipeline.checkpoints import durable
 
 SCORES_VERSION = 1
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from data_prep import durable
 from data_prep.errors import UserError
-from pipeline.checkpoints import durable
 from pipeline.checkpoints.folder import RunFolder
 from pipeline.launch.slurm import ask
 from pipeline.notices import notify

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from data_prep import durable
 from data_prep.errors import UserError
-from pipeline.checkpoints import durable
 
 if TYPE_CHECKING:
     from pipeline.engines.processes import Processes

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from pipeline.checkpoints.durable import write_text, writing
+from data_prep.durable import write_text, writing
 
 Row = dict[str, Any]
 ACTIVITIES = {"data": "waiting for data", "eval": "evaluating", "save": "saving", "startup": "starting and compiling"}

@@ -11,8 +11,8 @@ from typing import Any
 
 import jinja2
 
+from data_prep.durable import unfinished
 from data_prep.errors import UserError
-from pipeline.checkpoints.durable import unfinished
 from pipeline.checkpoints.folder import RunFolder
 from pipeline.monitor import charts
 from pipeline.monitor.history import ACTIVITIES, History, Listener, Row, latest

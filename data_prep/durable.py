@@ -2,13 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError
 
 from data_prep.errors import UserError
 
@@ -46,10 +45,14 @@ def remove(folder: Path) -> None:
     shutil.rmtree(doomed, ignore_errors=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, data: bytes) -> None:
     with writing(path):
-        unfinished(path).write_text(text, "utf-8")
+        unfinished(path).write_bytes(data)
         commit(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -60,7 +63,12 @@ def write_json(path: Path, value: Any) -> None:
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except UserError:
+        raise
+    except Exception as error:
+        # tokenizers and safetensors write from Rust, whose errors have only their text in common.
+        if not isinstance(error, OSError) and not re.search(r"\(os error \d+\)|IoError", str(error)):
+            raise
         raise UserError(
             f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. What was saved before is unharmed. "
             "Check free space and permissions, then run the same command again."
