@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pipeline.data.batches import NO_TARGET
 
-CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+CHUNK_BYTES = {"cpu": 2**26, "cuda": 2**29}
+ALIGNMENT = 64  # a product with an odd vocabulary, such as GPT-2's, runs at little over half the speed
 ROUNDING = 1e-6
 
 
@@ -66,16 +68,20 @@ class FusedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        chunks = ceil(len(hidden) * len(weight) / CHUNK_LOGITS.get(device, CHUNK_LOGITS["cpu"]))
+        size, chunk_bytes = len(weight), CHUNK_BYTES.get(device, CHUNK_BYTES["cpu"])
+        chunks = ceil(len(hidden) * size * dtype.itemsize / chunk_bytes)
+        filler = 0 if transform.soft_cap else -size % ALIGNMENT  # a cap would lift the filler's logits from -inf
         loss, correct = hidden.new_zeros((2,), dtype=torch.float32)
         hidden_gradients: list[Tensor] = []
         weight_gradient = bias_gradient = None
         with torch.autocast(device, enabled=False):
-            matrix, offsets = weight.to(dtype), None if bias is None else bias.detach().float()
+            matrix = pad(weight.to(dtype), (0, 0, 0, filler)) if filler else weight.to(dtype)
+            offsets = None if bias is None else pad(bias.detach().float(), (0, filler))
             for rows, row_labels in zip(hidden.to(dtype).chunk(chunks), labels.chunk(chunks), strict=True):
                 is_target, index = row_labels != NO_TARGET, row_labels.clamp(min=0)
                 at_label = torch.arange(len(rows), device=rows.device), index
                 products = rows @ matrix.T
+                products[:, size:] = -torch.inf
                 label_logits = transform.logits(products[at_label], None if offsets is None else offsets[index])
                 gradient, largest, total = softmax(products, offsets, transform)
                 del products
@@ -86,11 +92,14 @@ class FusedLoss(torch.autograd.Function):
                     gradient[at_label] = transform.backward((label_logits - log_total).expm1(), label_logits).to(dtype)
                     counted = is_target.to(dtype)  # applied to the small factors, not to the chunk
                     hidden_gradients.append(gradient @ matrix * counted[:, None])
-                    weight_gradient = _added(weight_gradient, gradient.T @ (rows * counted[:, None]))
+                    weight_gradient = _add_product(weight_gradient, gradient.T, rows * counted[:, None])
                     if bias is not None:
-                        bias_gradient = _added(bias_gradient, counted @ gradient)
+                        bias_gradient = _add_product(bias_gradient, counted[None], gradient)
                 del gradient
         if with_gradient:
+            for summed, parameter in ((weight_gradient, weight), (bias_gradient, bias)):
+                if summed is not None and parameter is not None:
+                    summed.resize_(parameter.shape)  # drops the filler; unlike a slice, autograd can add to it in place
             ctx.gradients = torch.cat(hidden_gradients).float(), weight_gradient, bias_gradient
         ctx.mark_non_differentiable(correct)
         return loss, correct
@@ -101,5 +110,7 @@ class FusedLoss(torch.autograd.Function):
         return *(None if each is None else each.mul_(loss_gradient) for each in gradients), None, None, None, None
 
 
-def _added(total: Tensor | None, part: Tensor) -> Tensor:
-    return part.float() if total is None else total.add_(part)
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)
