@@ -43,7 +43,7 @@ def _prepare(arguments: list[str]) -> None:
     _add_text_flags(parser).add_argument("--deduplicate", action="store_true", help="drop exact copies")
     add = parser.add_argument_group("validation").add_argument
     add("--validation", type=float, metavar="SHARE", help="share of the documents or groups to hold out (0.01)")
-    add("--validation-files", nargs="+", metavar="INPUT", help="hold out these inputs instead")
+    add("--validation-files", nargs="+", action="extend", metavar="INPUT", help="hold out these inputs instead")
     add("--validation-group", metavar="FIELD", help="keep documents with the same value on one side")
     add = parser.add_argument_group("special tokens", "TOKEN is a token, or bos, eos, cls, sep or none.").add_argument
     add("--separator", metavar="TOKEN", help="follows each document (SEP for encoders, else EOS)")

@@ -44,14 +44,19 @@ _checker_for = cache(parser_for)
 
 def config_from_arguments(schema: type[Config], arguments: Sequence[str]) -> Config:
     """Parse `[CONFIG] [--section.key=value | --section.key value ...]`."""
-    source, flags, rest = None, {}, list(arguments)
+    flags: dict[str, str] = {}
+    source, rest = None, list(arguments)
+    lists = {key for key, spec in leaves(schema).items() if get_origin(spec.type) is list}
     while rest:
         word = rest.pop(0)
         if word.startswith("--"):
             key, equals, value = word[2:].partition("=")
             if not equals:
                 value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
-            flags[key.replace("-", "_")] = value
+            key = key.replace("-", "_")
+            if key in flags and key in lists and not value.startswith("["):
+                raise UserError(f"--{key} is given twice, which would drop the first. Write --{key}='[first, second]'.")
+            flags[key] = value
         elif source is None:
             source = word
         else:
@@ -88,6 +93,12 @@ def as_tree(value: Any, escape: bool = False) -> Any:
 
 def flat_settings(config: RunConfig) -> dict[str, Any]:
     return dict(_flatten(type(config), as_tree(config)))
+
+
+def dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested dicts, under dotted keys."""
+    for key, value in tree.items():
+        yield from dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

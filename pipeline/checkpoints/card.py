@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
 import yaml
 
 from pipeline.config import PretrainConfig
-from pipeline.config_loader import leaves
+from pipeline.config_loader import dotted, leaves
 
 PIPELINES = {"mlm": "fill-mask", "causal": "text-generation", "classification": "text-classification"}
 # How and where it ran, rather than what was trained.
@@ -31,7 +30,7 @@ def model_card(state: dict[str, Any]) -> str:
     results = monitor.get("results", {}) | {"unigram baseline loss": facts.pop("unigram_loss", None)}
     corpora = {name: _corpus(corpus) for name, corpus in facts.pop("corpora", {}).items()}
     chosen = {f"train.{key}": value for key, value in record.get("choices", {}).items()}
-    shown = {key: value for key, value in _flat(settings | chosen) if not key.startswith(OMITTED)}
+    shown = {key: value for key, value in dotted(settings | chosen) if not key.startswith(OMITTED)}
     if is_on_hub:
         shown.pop("model.name")
     sections = {
@@ -63,16 +62,8 @@ def _without_folders(key: str, value: Any) -> Any:
     return PurePath(value).name if is_path else value
 
 
-def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        elif value not in (None, []):
-            yield f"{prefix}{key}", value
-
-
 def _section(title: str, entries: dict[str, Any]) -> str:
-    lines = "".join(f"| {_code(key)} | {_code(value)} |\n" for key, value in _flat(entries))
+    lines = "".join(f"| {_code(key)} | {_code(value)} |\n" for key, value in dotted(entries) if value not in (None, []))
     return f"\n## {title}\n\n| | |\n|---|---|\n{lines}" if lines else ""
 
 

@@ -1,13 +1,13 @@
 """DeepSpeed's JSON, from our config and the user's own file. What the two disagree on is refused by name."""
 
 import json
-from collections.abc import Iterator
 from math import ceil
 from pathlib import Path
 from typing import Any
 
 from data_prep.errors import UserError
 from pipeline.config import DeepSpeedConfig, OptimConfig, TrainConfig
+from pipeline.config_loader import dotted
 
 PASSED_ON = {
     *("communication_data_type", "prescale_gradients", "gradient_predivide_factor", "comms_logger", "flops_profiler"),
@@ -119,15 +119,7 @@ def _own(config: DeepSpeedConfig) -> dict[str, Any]:
         raise UserError(f"Cannot read train.deepspeed.config, {config.config}, as JSON: {reason}.") from error
     if not isinstance(tree, dict):
         raise UserError(f"train.deepspeed.config, {config.config}, must hold a JSON object.")
-    return {key: value for key, value in _flat(tree) if value not in ("auto", None)}
-
-
-def _flat(tree: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from ((f"{key}.{inner}", leaf) for inner, leaf in _flat(value))
-        else:
-            yield key, value
+    return {key: value for key, value in dotted(tree) if value not in ("auto", None)}
 
 
 def _nested(flat: dict[str, Any]) -> dict[str, Any]:

@@ -259,3 +259,10 @@ def test_two_runs_cannot_write_to_one_folder():
 def test_help_imports_nothing_heavy():
     code = "import sys, data_prep.cli; print({'torch', 'transformers', 'pyarrow', 'datasets'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_repeated_validation_files_flag_adds_to_the_first():
+    write_jsonl(Path("b.jsonl"), TEXTS[100:110])
+    write_jsonl(Path("c.jsonl"), TEXTS[110:])
+    command("a.jsonl --validation-files b.jsonl --validation-files c.jsonl")
+    assert (decoded(open_corpus("out")), decoded(open_corpus("out"), "validation")) == (TEXTS[:100], TEXTS[100:])

@@ -83,3 +83,10 @@ def test_help_and_a_misspelt_key_need_no_torch(word, expected):
     )
     assert expected in answer.stdout + answer.stderr
     assert "torch" not in answer.stderr and "transformers" not in answer.stderr
+
+
+def test_a_repeated_flag_never_drops_an_item_of_a_list():
+    with pytest.raises(UserError, match=r"--data\.sources is given twice"):
+        parse("--data.sources=web", "--data.sources=books")
+    config = parse("--seed=1", "--checkpoint.pin=1", "--seed=2", "--checkpoint.pin=[2, 3]")
+    assert (config.seed, config.checkpoint.pin) == (2, [2, 3])
