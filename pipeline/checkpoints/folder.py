@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,19 @@ RUN_FILE, HISTORY_FILE = "run.json", "metrics.jsonl"
 HARMLESS = ("slurm", f"{LEASE_PREFIX}*", f"*{durable.UNFINISHED}", "lost+found")
 
 
+def required_out(out: str | None) -> Path:
+    if not out:
+        raise UserError("No run folder is given. Set out, as in --out=runs/first.")
+    return Path(out)
+
+
 class RunFolder:
     """run.json holds `state` (running, stopped, failed or finished), `saved_step`, `starts`, `pinned` and `record`."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.lease = Lease(self.path)
+        self.status: dict[str, Any] = {}  # run.json since `begin`, so that losing the file does not end the run
         self._updating = threading.Lock()
 
     def read(self) -> dict[str, Any]:
@@ -35,7 +43,8 @@ class RunFolder:
 
     def update(self, **changes: Any) -> None:
         with self._updating:
-            durable.write_json(self.path / RUN_FILE, self.read() | changes)
+            self.status = self.status | deepcopy(changes)  # the saver's thread reads it
+            durable.write_json(self.path / RUN_FILE, self.status)
 
     def check_is_free_or_ours(self) -> None:
         if self.path.exists() and not self.path.is_dir():
@@ -50,7 +59,7 @@ class RunFolder:
 
     def begin(self, step: int, pins: list[int], **status: Any) -> None:
         """Clear away what came after `step`, and mark the run as running."""
-        earlier = self.read()
+        earlier = self.status = self.read()
         pinned = {*pins, *(pin for pin in earlier.get("pinned", []) if pin <= step)}
         starts = [*earlier.get("starts", []), step]
         self.update(**status, state="running", saved_step=step, starts=starts, pinned=sorted(pinned))

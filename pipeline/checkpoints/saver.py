@@ -105,7 +105,7 @@ class Saver:
 
     def _prune(self) -> None:
         checkpoints = checkpoints_in(self.folder.path)
-        kept = {*self.folder.read()["pinned"]}
+        kept = {*self.folder.status["pinned"]}
         for checkpoint in checkpoints[-self.config.keep :]:
             kept.add(checkpoint.step)
             with suppress(OSError, ValueError, KeyError):  # a damaged one names no best

@@ -69,7 +69,7 @@ class Report(Listener):
 
     def _refresh(self) -> None:
         path, self._stale_at = self.folder.path / REPORT_FILE, time.monotonic() + STALE_AFTER_S
-        page = render(self.folder.path.resolve().name, self.folder.read(), self.history.rows)
+        page = render(self.folder.path.resolve().name, self.folder.status, self.history.rows)
         try:
             unfinished(path).write_text(page, "utf-8", errors="replace")
             unfinished(path).replace(path)

@@ -279,3 +279,14 @@ def test_the_writer_runs_beside_training_and_its_thread_ends(tmp_path, monkeypat
     ]
     assert overlapped[0][0] == background
     torch.testing.assert_close(*saved, atol=0, rtol=0)
+
+
+def test_a_run_outlives_the_loss_of_its_run_file(tmp_path):
+    class Delete:
+        def on_step(self, view):
+            if view.step == 3:
+                (view.out / "run.json").unlink()
+
+    run(tmp_path, hooks=[Delete()], checkpoint__pin=[1], checkpoint__keep=1, checkpoint__background=False)
+    status = json.loads((tmp_path / "run.json").read_text())
+    assert (status["state"], status["record"]["steps"], kept(tmp_path)) == ("finished", 6, [1, 6])
