@@ -12,7 +12,7 @@ from data_prep.errors import UserError
 from pipeline import loop
 from pipeline.assembly import assemble, setup_of
 from pipeline.checkpoints.export import export, saved_architecture
-from pipeline.checkpoints.folder import HISTORY_FILE, RunFolder
+from pipeline.checkpoints.folder import HISTORY_FILE, RunFolder, required_out
 from pipeline.checkpoints.record import Record, Request
 from pipeline.checkpoints.store import Checkpoint, checkpoints_in, find_checkpoint
 from pipeline.config import RunConfig
@@ -35,11 +35,10 @@ from pipeline.version import VERSION
 
 
 def start(config: RunConfig, make_task: Callable[[Any, Any], Task], stop: Stop) -> Result:
-    if not config.out:
-        raise UserError("No run folder is given. Set out, as in --out=runs/first.")
+    folder = RunFolder(required_out(config.out))
     quieten_libraries()
     check_installed(config.log)
-    processes, folder = Processes(config.train), RunFolder(config.out)
+    processes = Processes(config.train)
     processes.on_main(folder.check_is_free_or_ours)
     architecture = processes.on_main(lambda: saved_architecture(folder.path, config.model))
     task = processes.together(lambda: make_task(config, architecture))
@@ -59,7 +58,7 @@ def start(config: RunConfig, make_task: Callable[[Any, Any], Task], stop: Stop) 
         if processes.is_main:
             cleanup.callback(folder.lease.release)
         check_shared_folder(processes, folder.path)
-        record, checkpoint = starting_point(request, folder, processes)
+        record, checkpoint = processes.on_main(lambda: starting_point(request, folder))
         with sheltering_compilers(), explaining_memory(config):
             run = assemble(config, task, record, processes, folder, stop, checkpoint)
         _announce(run, task, record)
@@ -94,22 +93,19 @@ def request_for(config: RunConfig, task: Task) -> Request:
     return Request(config, task.identity, folder_fingerprint(config.model.name), task.weights, task.source)
 
 
-def starting_point(request: Request, folder: RunFolder, processes: Processes) -> tuple[Record, Checkpoint | None]:
-    def find() -> tuple[Record, Checkpoint | None]:
-        if own := folder.resume_point():
-            record = request.resumed(Record.from_json(own.state["record"]), own.step)
-            notify(f"Resuming {folder.path} from step {own.step}.")
-            return record, own
-        if place := request.config.train.branch_from:
-            if folder.path.resolve().is_relative_to(Path(place).resolve()):
-                raise UserError(f"out is inside {place}, which a branch never touches. Choose an out elsewhere.")
-            parent = find_checkpoint(Path(place))
-            return request.branched(Record.from_json(parent.state["record"]), parent.step, str(parent.path)), parent
-        record = request.new()
-        record.run_id = folder.read().get("record", {}).get("run_id", record.run_id)  # killed before its first save
-        return record, None
-
-    return processes.on_main(find)
+def starting_point(request: Request, folder: RunFolder) -> tuple[Record, Checkpoint | None]:
+    if own := folder.resume_point():
+        record = request.resumed(Record.from_json(own.state["record"]), own.step)
+        notify(f"Resuming {folder.path} from step {own.step}.")
+        return record, own
+    if place := request.config.train.branch_from:
+        if folder.path.resolve().is_relative_to(Path(place).resolve()):
+            raise UserError(f"out is inside {place}, which a branch never touches. Choose an out elsewhere.")
+        parent = find_checkpoint(Path(place))
+        return request.branched(Record.from_json(parent.state["record"]), parent.step, str(parent.path)), parent
+    record = request.new()
+    record.run_id = folder.read().get("record", {}).get("run_id", record.run_id)  # killed before its first save
+    return record, None
 
 
 def _announce(run: loop.Run, task: Task, record: Record) -> None:

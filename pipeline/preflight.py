@@ -9,12 +9,11 @@ from transformers.utils import cached_file
 from data_prep.errors import UserError
 from data_prep.user_code import load_user_code
 from pipeline.checkpoints.export import saved_architecture
-from pipeline.checkpoints.folder import RunFolder
+from pipeline.checkpoints.folder import RunFolder, required_out
 from pipeline.checkpoints.record import Record
-from pipeline.checkpoints.store import find_checkpoint
 from pipeline.config import PretrainConfig
 from pipeline.engines import engine_class
-from pipeline.lifecycle import request_for
+from pipeline.lifecycle import request_for, starting_point
 from pipeline.model.architecture import explained, load_architecture
 from pipeline.model.vocabulary import check_tokenizer
 from pipeline.monitor.trackers import check_installed
@@ -38,7 +37,7 @@ def preflight(config: PretrainConfig) -> bool:
     for reference in own_code + [name for name in (config.optim.name, config.optim.schedule) if ":" in name]:
         load_user_code(reference)
 
-    folder = RunFolder(config.out or "")
+    folder = RunFolder(required_out(config.out))
     folder.check_is_free_or_ours()
     architecture = saved_architecture(folder.path, config.model)
     task = pretraining_task(config, architecture)
@@ -46,12 +45,8 @@ def preflight(config: PretrainConfig) -> bool:
     if status.get("saved_step"):
         saved = Record.from_json(status["record"])
         return request.resumed(saved, status["saved_step"]).steps > saved.steps or status["state"] != "finished"
-    if config.train.branch_from:
-        parent = find_checkpoint(Path(config.train.branch_from))
-        request.branched(Record.from_json(parent.state["record"]), parent.step, str(parent.path))
-        return True
-    request.new()
-    if config.model.name and not config.model.from_scratch:
+    _, checkpoint = starting_point(request, folder)
+    if not checkpoint and config.model.name and not config.model.from_scratch:
         check_tokenizer(config.model, task.tokenizer, load_architecture(config.model).vocab_size)
         fetch_weights(config.model.name)
     return True

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from data_prep.errors import UserError
+from pipeline.checkpoints.folder import required_out
 from pipeline.config import PretrainConfig
 from pipeline.config_loader import as_tree
 from pipeline.config_text import to_yaml
@@ -38,9 +39,7 @@ class Job:
 
 
 def job_folder(config: PretrainConfig) -> Path:
-    if not config.out:
-        raise UserError("No run folder is given. Set out, as in --out=runs/first.")
-    return Path(config.out).absolute() / "slurm"
+    return required_out(config.out).absolute() / "slurm"
 
 
 def render(job: Job, config: PretrainConfig) -> str:

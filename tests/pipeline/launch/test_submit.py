@@ -106,3 +106,9 @@ def test_the_shell_of_sbatch_or_salloc_is_not_a_task(monkeypatch, step):
     monkeypatch.setattr(os, "environ", {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"} | step)
     slurm.adopt_srun_task()
     assert own_place() == Place()
+
+
+def test_a_branch_inside_its_parent_is_refused_before_the_queue(uninterrupted, capsys):
+    branch = tiny(uninterrupted / "branch", train__branch_from=str(uninterrupted), train__steps=20)
+    assert command("submit", *flags(branch), "--dry-run") == 2
+    assert "out is inside" in capsys.readouterr().err
