@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,7 +13,7 @@ from pipeline.data.mixture import Phase
 from pipeline.objectives import MaskedTokens, SpanCorruption
 from pipeline.objectives.words import WordStarts
 from pipeline.pretraining import pretraining_task
-from tests.helpers import CORPUS, load, tiny
+from tests.helpers import CORPUS, load, run, tiny
 
 TOKENIZER = open_corpus(CORPUS).load_tokenizer()
 BLOCKS = np.stack(list(open_corpus(CORPUS).blocks("train", 64)))
@@ -97,3 +99,21 @@ def test_span_input_and_target_rebuild_the_block(length, rate, mean_span, salt):
 def test_too_few_sentinels_are_refused():
     with pytest.raises(UserError, match="needs 205 sentinels"):
         SpanCorruption(ObjectiveConfig(), TOKENIZER, 4096)
+
+
+@pytest.mark.parametrize(
+    ("collate", "loss", "message"),
+    [
+        (lambda blocks: {"input_ids": blocks[:1], "labels": blocks[:1]}, None, "a row for each of the 8 blocks"),
+        (lambda blocks: {"input_ids": blocks, "labels": blocks[:, 1:]}, None, "labels of the shape of input_ids"),
+        (lambda blocks: {"input_ids": blocks, "labels": blocks * 1.0}, None, "of int64"),
+        (lambda blocks: {"input_ids": blocks, "labels": blocks}, lambda logits: logits.sum(dim=1), "one number"),
+        (lambda blocks: {"input_ids": blocks, "labels": blocks}, lambda logits: logits.sum().item(), "one number"),
+    ],
+)
+def test_what_your_own_objective_returns_is_checked(tmp_path, collate, loss, message):
+    own = SimpleNamespace(collate=lambda blocks, keys: collate(blocks))
+    if loss:
+        own.loss = lambda model, batch: loss(model(batch["input_ids"]).logits)
+    with pytest.raises(UserError, match=message):
+        run(tmp_path, "llama", objective__name=own)
