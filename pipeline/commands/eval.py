@@ -39,6 +39,8 @@ def evaluate(config: PretrainConfig) -> dict[str, float]:
     quieten_libraries()
     processes, out = Processes(config.train), Path(config.out or "")
     checkpoint = processes.on_main(lambda: newest_usable(out) if config.out and checkpoints_in(out) else None)
+    if checkpoint and "task" in checkpoint.state["record"]["settings"]:
+        raise UserError(f"{out} is a fine-tuning run, which has no corpus to evaluate. See `pretrain status {out}`.")
     if checkpoint and not _began_with(config.model, checkpoint.state["record"]):
         notify(f"The run in {out} began with another model, so its checkpoints are left aside.")
         checkpoint = None

@@ -7,6 +7,7 @@ import transformers
 import yaml
 from sklearn.metrics import f1_score
 
+from tests import helpers
 from tests.helpers import column, history, same_weights
 from tests.pipeline.finetune.labelled import CUES, command, finetune, records, settings, write
 
@@ -175,3 +176,9 @@ def test_other_examples_need_a_branch_and_other_classes_a_new_run(tmp_path, pret
 def test_a_setting_is_applied_or_refused(tmp_path, pretrained, capsys, changes, message):
     assert command(*settings(tmp_path, pretrained("bert"), **changes)) == 2
     assert message in capsys.readouterr().err
+
+
+def test_pretrain_eval_refuses_a_fine_tuning_run(tmp_path, pretrained, capsys):
+    run = finetune(tmp_path, pretrained("t5"), train__steps=1)
+    assert helpers.command("eval", f"--out={run}", f"--data.path={helpers.CORPUS}", "--data.block_size=32") == 2
+    assert "is a fine-tuning run" in capsys.readouterr().err
