@@ -13,6 +13,11 @@ class UserError(Exception):
     """Something the user can mend. The message names the cause, the place and the mend, never corpus text."""
 
 
+def brief(error: BaseException, limit: int = 400) -> str:
+    """A library's message on one line."""
+    return " ".join(str(error).split())[:limit]
+
+
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
     try:

@@ -31,14 +31,11 @@ class Found:
     skipped: dict[str, str] = field(default_factory=dict)  # path -> why
 
 
-def as_list(inputs: Inputs) -> list[str]:
-    return [os.fspath(item) for item in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-
-
 def discover(inputs: Inputs, options: ReadOptions, out: Path | None = None) -> Found:
     """`out` is never read, so a corpus may be written inside its input folder."""
     found = Found()
-    if not (names := as_list(inputs)):
+    names = [os.fspath(item) for item in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+    if not names:
         raise UserError("No input was given. Name at least one file, folder or glob.")
     for name in names:
         try:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from data_prep.errors import UserError
+from data_prep.errors import UserError, brief
 from data_prep.sources.columnar import BATCH_ROWS, rows
 from data_prep.sources.record import Advance, ReadOptions, Record
 
@@ -58,7 +58,7 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:  # `datasets` raises whatever its network and format libraries do
         # A parser's message may quote the data.
         is_about_access = isinstance(error, OSError | ImportError) or "config" in str(error)[:30].lower()
-        cause = " ".join(str(error).split())[:400] if is_about_access else type(error).__name__
+        cause = brief(error) if is_about_access else type(error).__name__
         raise UserError(
             f"{name} cannot be read: {cause.rstrip('.')}. Check the name and the connection, "
             "or download its files and give their folder."

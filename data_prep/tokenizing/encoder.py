@@ -36,7 +36,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, parse_special: bool) -> None:
         self._reference = backends.auto_tokenizer(tokenizer, parse_special)
         self._fast: Backend | None = None
-        self._reference_name = self.name = "transformers"
+        self._reference_name = "transformers"
         definition = backends.definition_of(tokenizer, parse_special)
         # Of everything that decides the ids, so that a rerun notices a changed tokenizer.
         self.fingerprint = digest(definition or [tokenizer.get_vocab(), self._reference(PROBES)[0].tolist()])
@@ -45,21 +45,24 @@ class Encoder:
         direct = backends.with_tokenizers(definition, parse_special)
         if not self._passes(direct, PROBES):  # a subclass that does some of its work in Python
             return
-        self._reference, self._reference_name, self.name = direct, "tokenizers", "tokenizers"
+        self._reference, self._reference_name = direct, "tokenizers"
         added = [f"a {token} b{token}{token}\n" for token in list(tokenizer.get_added_vocab())[:300]]
-        for name, build in FAST_BACKENDS.items():
-            if fast := _attempt(build, definition, parse_special):
-                if self._passes(fast, PROBES + added):
-                    self._fast, self.name = fast, name
-                    return
-                notice(f"Not using {name}: its ids differ from AutoTokenizer's for this tokenizer.")
+        if fast := _attempt(backends.with_fastokens, definition, parse_special):
+            if self._passes(fast, PROBES + added):
+                self._fast = fast
+            else:
+                notice("Not using fastokens: its ids differ from AutoTokenizer's for this tokenizer.")
+
+    @property
+    def name(self) -> str:
+        return "fastokens" if self._fast else self._reference_name
 
     @property
     def is_fast(self) -> bool:
         return self._fast is not None
 
     def distrust(self) -> None:
-        self._fast, self.name = None, self._reference_name
+        self._fast = None
 
     def encode(self, texts: list[str]) -> Encoded:
         encoded = _attempt(self._fast, texts) if self._fast else None
@@ -92,9 +95,6 @@ class Encoder:
         """A text that makes the back end raise does not count against it, since the reference then takes over."""
         results = [(probe, encoded[0]) for probe in probes if (encoded := _attempt(backend, [probe]))]
         return bool(results) and all(np.array_equal(ids, self._reference([probe])[0]) for probe, ids in results)
-
-
-FAST_BACKENDS = {"fastokens": backends.with_fastokens}
 
 
 def _attempt(function: Callable[..., T], *arguments: Any) -> T | None:

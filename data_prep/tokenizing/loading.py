@@ -31,9 +31,14 @@ def load_tokenizer(name: Any) -> Any:
             f"The tokenizer '{name}' cannot be loaded: {cause}. "
             "Give a hub name such as FacebookAI/roberta-base, or a folder that holds a tokenizer."
         ) from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers builds from a config.json alone
+    if not has_vocabulary(tokenizer):
         raise UserError(f"'{name}' holds no tokenizer vocabulary. Give a folder with tokenizer.json, or a hub name.")
     return tokenizer
+
+
+def has_vocabulary(tokenizer: Any) -> bool:
+    """From a config.json alone, transformers makes up a tokenizer that holds only special tokens."""
+    return len(tokenizer) > len(tokenizer.all_special_ids) + 1
 
 
 @dataclass(frozen=True)

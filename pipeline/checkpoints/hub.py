@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
-from data_prep.errors import UserError
+from data_prep.errors import UserError, brief
 
 
 def open_repository(name: str, public: bool) -> str:
@@ -30,4 +30,4 @@ def _explained(failure: str, mend: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client's errors share no base class
-        raise UserError(f"{failure}: {' '.join(str(error).split())[:300]}\n{mend}") from error
+        raise UserError(f"{failure}: {brief(error)}\n{mend}") from error

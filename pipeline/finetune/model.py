@@ -5,6 +5,7 @@ from typing import Any
 from transformers import AutoTokenizer, GenerationConfig
 
 from data_prep.errors import UserError
+from data_prep.tokenizing.loading import has_vocabulary
 from pipeline.finetune.config import CLASSIFICATION, TEXT_TO_TEXT, FinetuneConfig
 from pipeline.model.architecture import explained
 
@@ -29,7 +30,7 @@ def load_tokenizer(place: str, architecture: Any, trust_remote_code: bool) -> An
     """One that can pad. The model is told how, since a decoder classifies from its last token before the padding."""
     with explained(f"load the tokenizer of '{place}'"):
         tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=trust_remote_code)
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers makes up from a config.json alone
+    if not has_vocabulary(tokenizer):
         raise UserError(f"'{place}' comes without a tokenizer. Save the model's tokenizer into that folder.")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
     tokenizer.eos_token = tokenizer.eos_token or (tokenizer.sep_token if architecture.is_encoder_decoder else None)

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from data_prep.errors import UserError
+from data_prep.errors import UserError, brief
 from pipeline.config import LogConfig, RunConfig
 from pipeline.config_loader import flat_settings
 from pipeline.monitor.history import Listener, Row, finite
@@ -47,7 +47,7 @@ class Tracker(Listener):
             return action()
         except Exception as error:
             if not self.has_failed:
-                notify(f"Warning: {self.name} failed ({_brief(error)}). Training goes on, and metrics.jsonl is whole.")
+                notify(f"Warning: {self.name} failed ({_cause(error)}). Training goes on, and metrics.jsonl is whole.")
             self.has_failed = True
             return None
 
@@ -82,7 +82,7 @@ class Tracker(Listener):
             try:
                 return started()
             except Exception as error:
-                notify(f"Warning: wandb could not start ({_brief(error)}). Trying offline, for `wandb sync` later.")
+                notify(f"Warning: wandb could not start ({_cause(error)}). Trying offline, for `wandb sync` later.")
         return started(mode="offline")
 
     def _start_tensorboard(self) -> Any:
@@ -95,5 +95,5 @@ class Tracker(Listener):
         return tracker
 
 
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {brief(error, 200)}"

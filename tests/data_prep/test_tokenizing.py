@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer, LlamaTokenizer, PreTraine
 
 from data_prep import UserError, prepare
 from data_prep.store import Framing
-from data_prep.tokenizing import backends, encoder
+from data_prep.tokenizing import backends
 from data_prep.tokenizing.encoder import Encoder
 from data_prep.tokenizing.loading import find_framing
 from data_prep.tokenizing.training import train
@@ -123,10 +123,10 @@ def test_a_faulty_fast_back_end_changes_nothing(tmp_path, monkeypatch, capsys, t
     inputs = write_jsonl(tmp_path / "a.jsonl", stories(120))
     run = partial(prepare, inputs, tokenizer=TOKENIZER, block_size=16, shard_mb=0.005, validation=0, deduplicate=True)
     run(out=tmp_path / "right")
-    triggered = []
+    triggered, with_fastokens = [], backends.with_fastokens
 
     def faulty(*arguments):
-        real = backends.with_fastokens(*arguments)
+        real = with_fastokens(*arguments)
 
         def encode(texts):
             ids, lengths = real(texts)
@@ -140,7 +140,7 @@ def test_a_faulty_fast_back_end_changes_nothing(tmp_path, monkeypatch, capsys, t
 
         return encode
 
-    monkeypatch.setitem(encoder.FAST_BACKENDS, "fastokens", faulty)
+    monkeypatch.setattr(backends, "with_fastokens", faulty)
     run(out=tmp_path / "guarded")
     assert triggered and said in capsys.readouterr().err
     assert contents(tmp_path / "guarded") == contents(tmp_path / "right")
