@@ -96,7 +96,7 @@ def run_trainer(options, data, tokenizer):
     import torch
     import transformers as hf
 
-    from pipeline.engines.hardware import choose_precision
+    from pipeline.hardware import choose_precision
 
     epochs, device = Epochs(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = hf.AutoModelForSequenceClassification.from_pretrained(MODEL, num_hidden_layers=options.layers)

@@ -23,7 +23,8 @@ from pipeline import pretrain
 from pipeline.config import TrainConfig
 from pipeline.launch.local import on_every_process
 from pipeline.model.cost import parameter_count
-from pipeline.optim.optimizers import embedding_weights, local
+from pipeline.model.vocabulary import embedding_weights
+from pipeline.optim.optimizers import local
 
 FSDP, EIGHT_BIT = {"train.strategy": "fsdp"}, {"optim.name": "adamw_8bit"}
 SETUPS = {

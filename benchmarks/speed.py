@@ -23,9 +23,9 @@ from benchmarks.peers import DEVICE
 from data_prep import Corpus, prepare, train_tokenizer
 from pipeline.commands.demo import write_standard_library
 from pipeline.config import ModelConfig, ObjectiveConfig
-from pipeline.engines.hardware import DTYPES, choose_precision, device_name
+from pipeline.hardware import DTYPES, choose_precision, device_name
 from pipeline.model.architecture import fit_to_corpus, load_architecture, skeleton
-from pipeline.model.cost import batch_flops
+from pipeline.model.cost import FlopCount
 from pipeline.objectives import build_objective
 
 MATRIX_SIZE = {"cpu": 2048, "cuda": 8192}
@@ -93,13 +93,14 @@ def compare(name: str, case: Case, corpus: Corpus, folder: Path, options: argpar
     tokens = case.batch_size * case.block_size
     speed = {side: tokens * median(turn[side]["steps_per_s"] for turn in rounds) for side in sides}
     memory = {side: rounds[-1][side]["peak_bytes"] for side in sides}
+    flops, peak = flops_per_token(case, architecture, corpus), median(matrix_rates)
     print(f"\n{name}: batch {case.batch_size} x {case.block_size}, {precision}, {device_name(DEVICE)}")
-    print(f"{'':44}{'tokens/s':>10}{'peak MB':>9}   pretrain's speed and memory against it")
+    print(f"Utilisation is the needed FLOP/s over those of a large matrix product, {peak / 1e9:,.0f} GFLOP/s.")
+    print(f"{'':40}{'tokens/s':>10}{'utilisation':>13}{'peak MB':>9}   pretrain's speed and memory against it")
     for side in filter(sides.get, SIDES):
         ratios = f"{speed['pretrain'] / speed[side]:.2f}x  {memory['pretrain'] / memory[side]:.2f}x"
-        print(f"{SIDES[side]:44}{speed[side]:10,.0f}{memory[side] / 1e6:9,.0f}   {ratios}")
-    rate, peak = speed["pretrain"] * flops_per_token(case, architecture, corpus), median(matrix_rates)
-    print(f"pretrain does {rate / 1e9:,.0f} GFLOP/s, {rate / peak:.0%} of a large matrix product's {peak / 1e9:,.0f}")
+        figures = f"{speed[side]:10,.0f}{speed[side] * flops / peak:13.0%}{memory[side] / 1e6:9,.0f}"
+        print(f"{SIDES[side]:40}{figures}   {ratios}")
     sys.stdout.flush()
 
 
@@ -112,11 +113,11 @@ def matrix_rate(size: int, precision: str) -> float:
 
 
 def flops_per_token(case: Case, architecture: Any, corpus: Corpus) -> float:
-    """Only work that is really done: the head counts on targets alone."""
+    """Only work that is needed: the head counts on targets alone."""
     objective = build_objective(ObjectiveConfig(), case.family, corpus.load_tokenizer(), case.block_size)
     row = objective.collate(corpus.blocks("train", case.block_size)[0][None], np.zeros(1, np.uint64))
-    model = skeleton(architecture, case.family, ModelConfig())
-    return batch_flops(model, case.family, 1, row["input_ids"].size, int((row["labels"] >= 0).sum())) / case.block_size
+    flops = FlopCount.of(skeleton(architecture, case.family, ModelConfig()), case.family)
+    return flops(1, row["input_ids"].size, int((row["labels"] >= 0).sum())) / case.block_size
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# A new decoder that learns something in a minute on a laptop.
+# A new decoder that learns something in a few minutes on a laptop.
 model:
   type: llama
   config:

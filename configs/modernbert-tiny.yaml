@@ -1,4 +1,4 @@
-# A new encoder that learns something in a minute on a laptop. `pretrain demo` uses it.
+# A new encoder that learns something in a few minutes on a laptop. `pretrain demo` uses it.
 model:
   type: modernbert
   config: {num_hidden_layers: 2, hidden_size: 128, num_attention_heads: 4, intermediate_size: 256}

@@ -17,6 +17,7 @@ from data_prep.preparing import Preparation
 from data_prep.settings import ERROR_POLICIES, NORMAL_FORMS, Settings
 from data_prep.sources.record import FORMATS, TEXT_UNITS
 from data_prep.tokenizing.training import KINDS, STYLES
+from data_prep.version import VERSION
 from data_prep.vocabulary import train_tokenizer
 
 
@@ -38,6 +39,7 @@ def _prepare(arguments: list[str]) -> None:
     parser = _parser("prep", "Tokenize text into a corpus. Run it again to continue after an interruption.")
     parser.epilog = "Also: `prep tokenizer` trains a tokenizer, and `prep inspect` describes a corpus."
     add = parser.add_argument
+    add("--version", action="version", version=f"blocktrain {VERSION}")
     add("--tokenizer", required=True, metavar="NAME_OR_DIR", help="a hub name or a folder")
     add("--block-size", type=int, metavar="N", help="default length of a block; any other works later too (512)")
     _add_text_flags(parser).add_argument("--deduplicate", action="store_true", help="drop exact copies")

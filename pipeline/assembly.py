@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from data_prep.version import VERSION
 from pipeline.checkpoints.best import Best
 from pipeline.checkpoints.export import load_model
 from pipeline.checkpoints.folder import RunFolder
@@ -18,8 +19,8 @@ from pipeline.choices import settle, to_save
 from pipeline.config import RunConfig
 from pipeline.data.batches import Layout
 from pipeline.engines import Engine, engine_class
-from pipeline.engines.hardware import device_name, tune, unused_gpu_warning
 from pipeline.engines.processes import Processes
+from pipeline.hardware import device_name, tune, unused_gpu_warning
 from pipeline.loop import Run
 from pipeline.model.cost import parameter_count
 from pipeline.model.speedups import Speedups, build_scorer
@@ -31,7 +32,6 @@ from pipeline.optim.guard import Guard
 from pipeline.optim.schedule import Schedule
 from pipeline.stopping import Stop
 from pipeline.task import Task
-from pipeline.version import VERSION
 
 
 def assemble(
@@ -94,7 +94,8 @@ def build_engine(
     engine = engine_type(build_scorer(model, task.scoring, speedups).train(), processes, train, config.optim)
 
     switches = ", ".join(f"{name.replace('_', ' ')} {'on' if on else 'off'}" for name, on in vars(speedups).items())
-    notify(f"{type(model).__name__}, {parameters / 1e6:,.1f}M parameters, objective {task.scoring.family}")
+    purpose = task.facts.get("task", f"objective {task.scoring.family}")
+    notify(f"{type(model).__name__}, {parameters / 1e6:,.1f}M parameters, {purpose}")
     notify(
         f"device {device_name(processes.device)}, processes {processes.count} ({engine.name}), "
         f"precision {train.precision}, attention {model.config._attn_implementation}, {switches}"

@@ -6,8 +6,8 @@ from typing import Any
 from data_prep.errors import UserError
 from pipeline.config import RunConfig, TrainConfig
 from pipeline.data.batches import evened
-from pipeline.engines.hardware import choose_attention_kernel, choose_precision
 from pipeline.engines.processes import Processes
+from pipeline.hardware import choose_attention_kernel, choose_precision
 from pipeline.micro_batch import rows_that_fit
 from pipeline.model.cost import parameter_count
 from pipeline.model.proof import Proof

@@ -205,7 +205,7 @@ class CheckpointConfig:
     pin: list[int] = field(default_factory=list, metadata={"least": 1})
     """Steps to save and keep for good."""
     background: bool = True
-    """Write while training goes on, if host memory has room for a copy of the state."""
+    """Write while training goes on, if host memory has room for two copies of the state."""
 
 
 @dataclass

@@ -26,6 +26,24 @@ ALTERNATIVES = [
     ("model.name", "model.type"),
     ("data.path", "data.sources"),
 ]
+# What Trainer, or our other command, calls a setting. Only for hints.
+OTHER_NAMES = {
+    "out": ["output_dir"],
+    "model.name": ["model_name_or_path"],
+    "data.path": ["train_file", "train"],
+    "data.train": ["train_file", "path"],
+    "objective.mask_rate": ["mlm_probability"],
+    "train.steps": ["max_steps"],
+    "train.epochs": ["num_train_epochs"],
+    "train.micro_batch_size": ["per_device_train_batch_size"],
+    "train.batch_size": ["gradient_accumulation_steps"],
+    "train.precision": ["bf16", "fp16"],
+    "optim.lr": ["learning_rate"],
+    "optim.schedule": ["lr_scheduler_type"],
+    "optim.warmup": ["warmup_steps", "warmup_ratio"],
+    "optim.clip": ["max_grad_norm"],
+    "log.trackers": ["report_to"],
+}
 
 
 def parser_for(schema: type, prog: str = "", **options: Any) -> ArgumentParser:
@@ -45,15 +63,17 @@ _checker_for = cache(parser_for)
 def config_from_arguments(schema: type[Config], arguments: Sequence[str]) -> Config:
     """Parse `[CONFIG] [--section.key=value | --section.key value ...]`."""
     flags: dict[str, str] = {}
-    source, rest = None, list(arguments)
-    lists = {key for key, spec in leaves(schema).items() if get_origin(spec.type) is list}
+    source, rest, known = None, list(arguments), leaves(schema)
+    lists = {key for key, spec in known.items() if get_origin(spec.type) is list}
     while rest:
         word = rest.pop(0)
         if word.startswith("--"):
             key, equals, value = word[2:].partition("=")
             if not equals:
                 value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
-            key = key.replace("-", "_")
+            spelt = key.replace("-", "_")
+            owner = _dict_setting(known, spelt) or spelt
+            key = owner + key[len(owner) :]  # the user's own names, such as those of eval.sets, keep their hyphens
             if key in flags and key in lists and not value.startswith("["):
                 raise UserError(f"--{key} is given twice, which would drop the first. Write --{key}='[first, second]'.")
             flags[key] = value
@@ -134,7 +154,9 @@ def _flatten(schema: type, tree: Mapping[str, Any], prefix: str = "", from_flags
 
 
 def _nearest_setting(key: str, known: Iterable[str]) -> str:
-    in_other_section = [leaf for leaf in known if leaf.rpartition(".")[2] == key.rpartition(".")[2]]
+    name = key.rpartition(".")[2]
+    in_other_section = [leaf for leaf in known if leaf.rpartition(".")[2] == name]
+    in_other_section = in_other_section or [leaf for leaf in known if name in OTHER_NAMES.get(leaf, ())]
     if len(in_other_section) == 1:
         return f" Did you mean '{in_other_section[0]}'?"
     return did_you_mean(key, {*known, *(leaf.partition(".")[0] for leaf in known)})

@@ -9,6 +9,7 @@ import torch
 
 from data_prep.durable import write_text
 from data_prep.errors import UserError
+from data_prep.version import VERSION
 from pipeline import loop
 from pipeline.assembly import assemble, setup_of
 from pipeline.checkpoints.export import export, saved_architecture
@@ -31,7 +32,8 @@ from pipeline.notices import notify, quieten_libraries
 from pipeline.result import Result
 from pipeline.stopping import Stop, sheltering_compilers
 from pipeline.task import Task
-from pipeline.version import VERSION
+
+FEW_STEPS = 10
 
 
 def start(config: RunConfig, make_task: Callable[[Any, Any], Task], stop: Stop) -> Result:
@@ -49,6 +51,8 @@ def start(config: RunConfig, make_task: Callable[[Any, Any], Task], stop: Stop) 
     lost_model = not (folder.path / "model").is_dir() and checkpoints_in(folder.path)
     if status.get("state") == "finished" and not processes.gather(bool(lost_model))[0]:
         saved = Record.from_json(status["record"])
+        if request.model_has_changed(saved):
+            raise UserError(f"{config.model.name} has changed since {folder.path} was trained from it. Set a new out.")
         if request.resumed(saved, status["saved_step"]).steps == saved.steps:
             notify(f"{folder.path} is already finished, at step {status['saved_step']}. Nothing was changed.")
             return Result(True, status["saved_step"], status["results"], folder.path / "model")
@@ -114,8 +118,10 @@ def _announce(run: loop.Run, task: Task, record: Record) -> None:
         f"{record.steps:,} steps of {train.batch_size} x {length} tokens, in micro-batches of "
         f"{train.micro_batch_size}; warm-up {record.warmup:,} steps"
     )
-    if record.warmup >= record.steps > 1:
+    if record.warmup >= record.steps:
         notify("Warning: the run ends before its warm-up does, so the rate never reaches optim.lr. Lower optim.warmup.")
+    if record.steps < FEW_STEPS and not train.steps:
+        notify("Warning: so few steps will teach the model little. Lower train.batch_size, or raise train.epochs.")
     for line in task.describe_data(run.source, record.steps):
         notify(line)
 
@@ -144,8 +150,10 @@ def _end(run: loop.Run, task: Task, folder: RunFolder) -> None:
     if run.step < run.schedule.steps:
         why = f"{run.best.misses} evaluations without a new best" if run.best.is_out_of_patience else "a hook asked"
         notify(f"Finished early, at step {run.step}: {why}.")
-    step = run.best.step if task.exports_best else None
-    checkpoint = find_checkpoint(folder.path, step)
+    try:
+        checkpoint = find_checkpoint(folder.path, run.best.step if task.exports_best else None)
+    except UserError as error:
+        raise UserError(f"{error}\n`pretrain export {folder.path}` exports the newest usable checkpoint.") from error
     export(checkpoint, folder.path / "model", trust_remote_code=run.config.model.trust_remote_code)
     run.monitor.results = checkpoint.state["monitor"]["results"]
     folder.update(state="finished", results=run.monitor.results)

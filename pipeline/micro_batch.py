@@ -1,7 +1,6 @@
 """`micro_batch_size: auto`: how many rows fit in one process's memory."""
 
 from bisect import bisect_left
-from contextlib import nullcontext
 from math import ceil
 from typing import Any
 
@@ -12,9 +11,9 @@ from data_prep.errors import UserError
 from pipeline.config import OptimConfig, TrainConfig
 from pipeline.data.batches import Tensors, evened
 from pipeline.data.mixture import Phase
-from pipeline.engines.hardware import DTYPES, free_memory
 from pipeline.engines.memory import MOMENT_BYTES, state_bytes
 from pipeline.engines.processes import Processes
+from pipeline.hardware import autocast, free_memory
 from pipeline.model.cost import activation_bytes, parameter_count
 from pipeline.model.speedups import Speedups, build_scorer
 from pipeline.task import Task
@@ -79,7 +78,7 @@ def _by_trial(model: Any, task: Task, train: TrainConfig, optim: OptimConfig, pr
         ballast = torch.empty(reserved, dtype=torch.uint8, device=device)
         batch = {name: tensor.to(device).repeat_interleave(size, dim=0) for name, tensor in row.items()}
         for _ in range(2):  # the second pass runs beside the first one's gradients
-            with nullcontext() if train.precision == "fp32" else torch.autocast(device.type, DTYPES[train.precision]):
+            with autocast(device, train.precision):
                 loss = scorer(batch).loss
             loss.backward()
         del ballast

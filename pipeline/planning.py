@@ -15,9 +15,10 @@ from pipeline.checkpoints.folder import RunFolder
 from pipeline.config import RunConfig
 from pipeline.data.batches import prefetched
 from pipeline.engines.processes import Processes
+from pipeline.hardware import total_memory
 from pipeline.lifecycle import explaining_memory, request_for
 from pipeline.model.cost import parameter_count
-from pipeline.monitor.peaks import peak_memory, total_memory
+from pipeline.monitor.peaks import peak_memory
 from pipeline.monitor.trackers import check_installed
 from pipeline.notices import quieten_libraries
 from pipeline.stopping import Stop

@@ -36,8 +36,8 @@ def pretraining_task(config: PretrainConfig, saved_architecture: Any = None) -> 
         raise UserError("data.isolate_documents works with mlm or causal, and SDPA or eager attention. Turn it off.")
     if isolate and ":" in name_of(config.objective.name) and hasattr(load_user_code(config.objective.name), "loss"):
         raise UserError("data.isolate_documents cannot reach into an objective's own loss. Turn it off.")
-    if family != "mlm" and corpora.first.framing.closing is not None:
-        notify("Warning: this corpus is framed for an encoder. For a decoder, prep with --opening none --closing none.")
+    if family != "mlm" and any(corpus.framing.closing is not None for corpus in corpora.training.values()):
+        notify("Warning: a corpus is framed for an encoder. For a decoder, prep with --opening none --closing none.")
     training = build_objective(config.objective, family, tokenizer, size)
     evaluation = build_objective(config.objective, family, tokenizer, size, config.eval.mask_rate)
     collate, collate_validation = (

@@ -13,7 +13,7 @@ from pipeline.checkpoints.card import model_card
 from pipeline.checkpoints.store import Checkpoint, checkpoints_in
 from pipeline.checkpoints.tensors import TensorReader
 from pipeline.config import ModelConfig
-from pipeline.engines.hardware import DTYPES
+from pipeline.hardware import DTYPES
 from pipeline.model.architecture import auto_class, explained, key_that_loads_code
 from pipeline.model.build import loading_options
 

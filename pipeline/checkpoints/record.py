@@ -70,6 +70,8 @@ class Request:
                 f"{self.config.out} was planned for {saved.steps} steps, not {steps} (train.steps, train.tokens or "
                 f"train.epochs), and {why}.\n{hint}"
             )
+        if self.model_has_changed(saved):
+            notify(f"Warning: {self.config.model.name} has changed. The run goes on from the model it began with.")
         if steps > saved.steps:
             notify(f"The run is extended from {saved.steps} to {steps} steps.")
         return replace(saved, settings=self._settings(), steps=steps)
@@ -91,6 +93,10 @@ class Request:
             record, choices=parent.choices, parent={"checkpoint": place, "step": step, "run_id": parent.run_id}
         )
 
+    def model_has_changed(self, saved: Record) -> bool:
+        fingerprints = {self.model_fingerprint, saved.model_fingerprint}
+        return len(fingerprints - {None}) > 1 and self.config.model.name == saved.settings["model.name"]
+
     def changes(self, saved: Record) -> dict[str, tuple[Any, Any]]:
         # A setting that came with a later release counts as having had its default.
         old, new = flat_settings(type(self.config)()) | saved.settings, self._settings()
@@ -110,6 +116,8 @@ class Request:
         phases = continued(phases, step, train.batch_size, self.weights)
         steps = train.steps or self.source(phases[-1]).steps_for(tokens=train.tokens, epochs=train.epochs)
         warmup = absolute(self.config.optim.warmup, steps)
+        if self.config.optim.warmup < 1:
+            warmup = min(warmup, steps - 1)  # or a run of one step would take it at rate 0
         return Record(self._settings(), steps, warmup, phases, self.model_fingerprint)
 
 

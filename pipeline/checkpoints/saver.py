@@ -18,7 +18,7 @@ from pipeline.checkpoints.store import MANIFEST, STATE, checkpoint_name, checkpo
 from pipeline.checkpoints.tensors import Piece, on_host, write_pieces
 from pipeline.config import CheckpointConfig
 from pipeline.engines import Engine
-from pipeline.engines.hardware import free_memory
+from pipeline.hardware import free_memory
 from pipeline.model.cost import parameter_count
 
 SLOW_DISK_BYTES_PER_S = 1e8

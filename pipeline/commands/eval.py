@@ -15,12 +15,14 @@ from pipeline.notices import notify, quieten_libraries, report
 
 DESCRIPTION = (
     "Evaluate the newest checkpoint in out or, if out holds no run of this model, the model that the config names.\n"
-    "Takes the arguments of pretrain, and --json to print one object."
+    "Takes a run folder or the arguments of pretrain, and --json to print one object."
 )
 
 
 def main(arguments: Sequence[str]) -> None:
     settings = [word for word in arguments if word != "--json"]
+    if settings and (saved := Path(settings[0], "config.yaml")).is_file():
+        settings[:1] = str(saved), f"--out={settings[0].replace('$', '$$')}"
     config = parse_config(PretrainConfig, settings, "pretrain eval", DESCRIPTION)
     metrics = on_every_process(config.train, partial(evaluate, config))
     lines = "\n".join(f"{key} {value:.4f}" for key, value in metrics.items())
@@ -31,8 +33,8 @@ def evaluate(config: PretrainConfig) -> dict[str, float]:
     from pipeline.assembly import build_engine, layout_for
     from pipeline.checkpoints.export import saved_architecture
     from pipeline.checkpoints.store import checkpoints_in, newest_usable
-    from pipeline.engines.hardware import can_compute_in
     from pipeline.engines.processes import Processes
+    from pipeline.hardware import can_compute_in
     from pipeline.monitor.evaluation import Evaluator
     from pipeline.pretraining import pretraining_task
 

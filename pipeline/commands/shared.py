@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from data_prep.errors import exit_on_user_error
+from data_prep.version import VERSION
 from pipeline.api import train
 from pipeline.config import RunConfig
 from pipeline.config_loader import Config, config_from_arguments, parser_for
@@ -48,6 +49,9 @@ def _exit_statuses() -> Iterator[None]:
 
 
 def parse_config(schema: type[Config], arguments: Sequence[str], prog: str, description: str) -> Config:
+    if "--version" in arguments:
+        print(f"blocktrain {VERSION}")
+        raise SystemExit(0)
     if not arguments or {"-h", "--help"} & {*arguments}:
         usage = f"{prog} [CONFIG] [--section.key=value ...]"
         parser = parser_for(schema, prog, usage=usage)

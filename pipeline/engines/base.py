@@ -12,10 +12,10 @@ from pipeline.checkpoints.tensors import Piece, TensorReader
 from pipeline.config import OptimConfig, TrainConfig
 from pipeline.data.batches import Tensors
 from pipeline.engines import state
-from pipeline.engines.hardware import DTYPES
 from pipeline.engines.processes import Processes
+from pipeline.extras import require_extra
+from pipeline.hardware import autocast
 from pipeline.model.scorer import Score, Scorer
-from pipeline.optim.eight_bit import require_extra
 from pipeline.optim.optimizers import build_optimizer, local, scale_gradients
 
 
@@ -135,8 +135,7 @@ class Engine:
         self.step()
 
     def autocast(self) -> AbstractContextManager[Any]:
-        precision = self.config.precision
-        return torch.autocast(self.processes.device.type, DTYPES[precision]) if precision != "fp32" else nullcontext()
+        return autocast(self.processes.device, self.config.precision)
 
     def to_device(self, batch: Tensors) -> Tensors:
         return {name: tensor.to(self.processes.device, non_blocking=True) for name, tensor in batch.items()}

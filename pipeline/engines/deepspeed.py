@@ -19,15 +19,15 @@ from pipeline.config import OptimConfig, TrainConfig
 from pipeline.data.batches import Tensors
 from pipeline.engines.base import Engine
 from pipeline.engines.deepspeed_settings import check_own_settings, engine_settings, zero_settings
-from pipeline.engines.hardware import DTYPES
 from pipeline.engines.processes import Processes
 from pipeline.engines.sharding import ensure_process_group, joint_norm, refuse_skipped_layers
 from pipeline.engines.state import Holdings, Span
 from pipeline.engines.zero import FlatGroups, SplitParameters
+from pipeline.extras import require_extra
+from pipeline.hardware import DTYPES
 from pipeline.model.architecture import explained
 from pipeline.model.scorer import Scorer
 from pipeline.model.speedups import transformer_blocks
-from pipeline.optim.eight_bit import require_extra
 
 _started: list[Any] = []  # DeepSpeed's hooks and globals keep an earlier run's memory until its engine is destroyed
 

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -18,13 +17,13 @@ from data_prep.errors import UserError
 from pipeline.config import OptimConfig, TrainConfig
 from pipeline.data.batches import Tensors
 from pipeline.engines.base import Engine
-from pipeline.engines.hardware import DTYPES
 from pipeline.engines.processes import Processes
 from pipeline.engines.sharding import ensure_process_group, joint_norm, refuse_skipped_layers
 from pipeline.engines.state import Holdings, Span
+from pipeline.extras import require_extra
+from pipeline.hardware import DTYPES, total_memory
 from pipeline.model.scorer import Scorer
 from pipeline.model.speedups import transformer_blocks
-from pipeline.optim.eight_bit import require_extra
 from pipeline.optim.optimizers import local
 from pipeline.stopping import sheltering_compilers
 
@@ -133,6 +132,4 @@ def _separable_blocks(model: nn.Module) -> list[nn.Module]:
 
 def _total_memory(processes: Processes) -> float:
     """Not what is free: a resumed run must sum its gradients in the same order."""
-    if processes.device.type == "cuda":
-        return torch.cuda.get_device_properties(processes.device).total_memory
-    return psutil.virtual_memory().total / processes.local_count
+    return total_memory(processes.device) / (processes.local_count if processes.device.type == "cpu" else 1)

@@ -2,8 +2,8 @@
 
 from pipeline.config import OptimConfig, TrainConfig
 from pipeline.engines.deepspeed_settings import zero_settings
-from pipeline.engines.hardware import free_memory
 from pipeline.engines.processes import Processes
+from pipeline.hardware import free_memory
 
 MOMENT_BYTES = {"adamw_8bit": 3, "muon": 5, "adafactor": 0}  # embeddings included; AdamW has 8
 

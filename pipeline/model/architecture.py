@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from data_prep.errors import UserError
+from data_prep.errors import UserError, brief
 from pipeline.config import ModelConfig
 from pipeline.config_loader import did_you_mean
 
@@ -44,7 +44,7 @@ def explained(doing: str) -> Iterator[None]:
     except Exception as error:
         if "trust_remote_code=True" in str(error):
             raise UserError("This model comes with its own code. To run it, set model.trust_remote_code.") from error
-        raise UserError(f"Cannot {doing}: {' '.join(str(error).split())[:400]}") from error
+        raise UserError(f"Cannot {doing}: {brief(error)}") from error
 
 
 def load_architecture(config: ModelConfig) -> Any:

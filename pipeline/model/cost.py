@@ -5,9 +5,10 @@ from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline.model.speedups import Speedups, transformer_blocks
+from pipeline.model.vocabulary import embedding_weights
 
 
 def parameter_count(model: Any) -> int:
@@ -63,11 +64,6 @@ class FlopCount:
         return 2 * width * pairs
 
 
-def batch_flops(model: Any, family: str, rows: int, tokens: int, targets: int) -> float:
-    """FLOPs of training on a batch with these totals."""
-    return FlopCount.of(model, family)(rows, tokens, targets)
-
-
 def activation_bytes(model: Any, length: int, precision: str, speedups: Speedups) -> int:
     """A generous estimate of the memory that one row needs for its forward and backward pass."""
     config, width = model.config, 4 if precision == "fp32" else 3
@@ -87,8 +83,7 @@ def _keeps_attention_scores(config: Any) -> bool:
 
 
 def _hidden_matrices(model: Any) -> dict[str, Tensor]:
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    looked_up = {module.weight for module in (*tables, model.get_output_embeddings()) if module is not None}
+    looked_up = embedding_weights(model)
     return {name: each for name, each in model.named_parameters() if len(_shape(each)) > 1 and each not in looked_up}
 
 

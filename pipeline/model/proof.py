@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from data_prep.errors import brief
 from pipeline.data.batches import NO_TARGET, Tensors
 from pipeline.model.architecture import first_position, overridden
 from pipeline.model.scorer import Scorer, Scoring
@@ -87,7 +88,7 @@ class Proof:
                     if fast.shape != stock.shape or not (fast - stock).norm() <= 1e-4 * stock.norm():
                         return DIFFERS
         except Exception as error:  # whatever an unknown architecture raises, the path is not proved
-            return f"it could not be checked ({type(error).__name__}: {' '.join(str(error).split())[:120]})"
+            return f"it could not be checked ({type(error).__name__}: {brief(error, 120)})"
         return None
 
     def _copy(self) -> Any:

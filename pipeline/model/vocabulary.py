@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import AutoTokenizer
 
 from data_prep.errors import UserError
+from data_prep.tokenizing.loading import has_vocabulary
 from pipeline.config import ModelConfig
 from pipeline.notices import notify
 
@@ -49,10 +51,15 @@ def grow_embeddings(model: Any, needed_rows: int, added: dict[int, list[int]]) -
                 table[number] = table[pieces or slice(rows)].mean(dim=0)
 
 
+def embedding_weights(model: Any) -> set[torch.Tensor]:
+    """Embedding tables and the output layer, tied or not."""
+    modules = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    return {module.weight for module in (*modules, model.get_output_embeddings()) if module is not None}
+
+
 def _tokenizer_of(config: ModelConfig) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(config.name, trust_remote_code=config.trust_remote_code)
     except (OSError, ValueError, TypeError, ImportError):
         return None
-    # Without tokenizer files, transformers makes one up that holds only special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+    return tokenizer if has_vocabulary(tokenizer) else None

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.data.batches import BatchSource, MicroBatch
 from pipeline.engines import Engine
-from pipeline.monitor.peaks import total_memory
+from pipeline.hardware import total_memory
 from pipeline.notices import notify
 from pipeline.optim.schedule import Schedule
 from pipeline.task import Task

@@ -6,10 +6,9 @@ import sys
 import time
 from functools import cache
 
-import psutil
 import torch
 
-from pipeline.engines.hardware import DTYPES, device_name
+from pipeline.hardware import DTYPES, device_name
 
 # Dense 16-bit TFLOP/s with fp32 accumulation, as the makers state them. The first match counts.
 GPU_PEAKS = {
@@ -70,9 +69,3 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total

@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from textwrap import indent
 from typing import Any
 
 import yaml
 
-from data_prep.errors import UserError, brief
+from data_prep.errors import brief
 from pipeline.config import LogConfig, RunConfig
 from pipeline.config_loader import flat_settings
+from pipeline.extras import require_extra
 from pipeline.monitor.history import Listener, Row, finite
 from pipeline.notices import notify
 
@@ -20,8 +20,7 @@ WANDB_START_S, WANDB_FINISH_S = 30, 120
 
 def check_installed(config: LogConfig) -> None:
     for name in config.trackers:
-        if not find_spec(name):
-            raise UserError(f"log.trackers names {name}, which is not installed. Run: pip install 'blocktrain[{name}]'")
+        require_extra(name, "log.trackers")
 
 
 class Tracker(Listener):

@@ -4,25 +4,18 @@ Both store a moment as codes into a table of 256 values, with one scale for each
 """
 
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from data_prep.errors import UserError
 from pipeline.config import OptimConfig
 
 BLOCK = 256
 BLOCKS_AT_ONCE = 2**14
 TORCH_KEYS = {"state1": "exp_avg", "state2": "exp_avg_sq"}  # from bitsandbytes' names
 DESCRIBING_KEYS = {"absmax1", "absmax2", "qmap1", "qmap2"}
-
-
-def require_extra(package: str, purpose: str) -> None:
-    if not find_spec(package):
-        raise UserError(f"{purpose} needs {package}. Install it with: pip install 'blocktrain[{package}]'")
 
 
 def adamw_8bit(groups: list[dict[str, Any]], config: OptimConfig, distributed_tensors: bool) -> Optimizer:

@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 from data_prep.errors import UserError
 from data_prep.user_code import blame, load_user_code, name_of
 from pipeline.config import OptimConfig
+from pipeline.model.vocabulary import embedding_weights
 from pipeline.optim.eight_bit import adamw_8bit
+from pipeline.optim.muon import muon
 from pipeline.optim.whole_tensors import MakeOptimizer, OnWholeTensors
 
 
@@ -36,7 +38,7 @@ def build_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
     if config.name == "adamw_8bit":  # embeddings have rare, large gradients, which 8 bits make unstable
         return beside_adamw(lambda hidden: adamw_8bit(decay_groups(hidden, config), config, distributed), range(2, 9))
     if config.name == "muon":
-        return beside_adamw(partial(on_whole_tensors, partial(_muon, config)), [2])
+        return beside_adamw(partial(on_whole_tensors, partial(muon, config)), [2])
     return on_whole_tensors(partial(_adafactor if config.name == "adafactor" else _users_own, config), trained)
 
 
@@ -67,12 +69,6 @@ def decay_groups(parameters: list[nn.Parameter], config: OptimConfig) -> list[di
     return [group for group in groups if group["params"]]
 
 
-def embedding_weights(model: Any) -> set[torch.Tensor]:
-    """Embedding tables and the output layer, tied or not."""
-    modules = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    return {module.weight for module in (*modules, model.get_output_embeddings()) if module is not None}
-
-
 class Combined(Optimizer):
     """Several optimizers, each with its own parameters, as one."""
 
@@ -92,11 +88,6 @@ class Combined(Optimizer):
 def _adamw(config: OptimConfig, parameters: list[nn.Parameter]) -> Optimizer:
     groups = decay_groups(parameters, config)
     return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
-
-
-def _muon(config: OptimConfig, parameters: list[nn.Parameter]) -> Optimizer:
-    # With match_rms_adamw, one rate serves both optimizers.
-    return torch.optim.Muon(parameters, lr=config.lr, weight_decay=config.weight_decay, adjust_lr_fn="match_rms_adamw")
 
 
 def _adafactor(config: OptimConfig, parameters: list[nn.Parameter]) -> Optimizer:

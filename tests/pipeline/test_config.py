@@ -39,6 +39,8 @@ def test_flags_merge_into_the_file(tmp_path):
         ("train: {step: 5}", "'train.step'. Did you mean 'train.steps'"),
         ("trian: {steps: 5}", "Did you mean 'train'"),
         ("train: {lr: 0.1}", "Did you mean 'optim.lr'"),
+        ("learning_rate: 0.1", "Did you mean 'optim.lr'"),
+        ("data: {train: a}", "Did you mean 'data.path'"),
         ("data: {sources: [{path: a, wieght: 2}]}", "Did you mean 'weight'"),
         ("train: {steps: many}", "train.steps is 'many'"),
         ("train: {steps: 2.5}", "train.steps is 2.5"),
@@ -83,6 +85,11 @@ def test_help_and_a_misspelt_key_need_no_torch(word, expected):
     )
     assert expected in answer.stdout + answer.stderr
     assert "torch" not in answer.stderr and "transformers" not in answer.stderr
+
+
+def test_a_flag_may_have_hyphens_and_the_users_own_names_keep_theirs():
+    config = parse("--train.batch-size=3", "--eval.sets.my-set=a")
+    assert (config.train.batch_size, config.eval.sets) == (3, {"my-set": "a"})
 
 
 def test_a_repeated_flag_never_drops_an_item_of_a_list():

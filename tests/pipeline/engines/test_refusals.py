@@ -9,7 +9,6 @@ import pytest
 from data_prep.errors import UserError
 from pipeline.engines import memory
 from pipeline.engines.deepspeed_settings import engine_settings
-from pipeline.optim import eight_bit
 from tests.helpers import SHAPE, load, run, tiny
 from tests.pipeline.engines.cases import FSDP, zero
 
@@ -46,7 +45,7 @@ def test_combinations(tmp_path, model, settings, message):
     ],
 )
 def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch, settings, package):
-    monkeypatch.setattr(eight_bit, "find_spec", lambda name: name != package)
+    monkeypatch.setattr("pipeline.extras.find_spec", lambda name: name != package)
     with pytest.raises(UserError, match=re.escape(f"pip install 'blocktrain[{package}]'")):
         run(tmp_path, **settings)
 

@@ -17,8 +17,8 @@ from transformers import AutoModelForMaskedLM
 from pipeline.checkpoints.store import checkpoints_in
 from pipeline.checkpoints.tensors import TensorReader
 from pipeline.engines import fsdp
-from pipeline.engines.hardware import DTYPES
 from pipeline.engines.replicated import Replicated
+from pipeline.hardware import DTYPES
 from pipeline.optim.guard import Guard, GuardState
 from pipeline.optim.optimizers import local
 from tests.helpers import MODELS, column, run, same_weights, weights

@@ -182,3 +182,22 @@ def test_pretrain_eval_refuses_a_fine_tuning_run(tmp_path, pretrained, capsys):
     run = finetune(tmp_path, pretrained("t5"), train__steps=1)
     assert helpers.command("eval", f"--out={run}", f"--data.path={helpers.CORPUS}", "--data.block_size=32") == 2
     assert "is a fine-tuning run" in capsys.readouterr().err
+
+
+def test_a_changed_base_model_is_never_passed_off_as_the_one_that_was_tuned(tmp_path, pretrained, capsys):
+    model = shutil.copytree(pretrained("roberta"), tmp_path / "base")
+    flags = settings(tmp_path, model, train__steps=10, hooks=code(tmp_path, STOP, "Stop"))
+    assert command(*flags) == 75
+    transformers.AutoModelForMaskedLM.from_config(transformers.AutoConfig.from_pretrained(model)).save_pretrained(model)
+    assert command(*flags) == 0 and "goes on from the model it began with" in capsys.readouterr().err
+    assert command(*flags) == 2 and "has changed since" in capsys.readouterr().err
+
+
+def test_a_lost_best_checkpoint_is_not_replaced_silently(tmp_path, pretrained, capsys):
+    own = {"eval__metrics": code(tmp_path, KEEP, "keep"), "eval__best_metric": "eval/from_four", "eval__every": 4}
+    flags = settings(tmp_path, pretrained("roberta"), train__steps=8, eval__best_mode="min", **own)
+    assert command(*flags) == 0
+    for lost in ("model", "checkpoints/step-00000004"):
+        shutil.rmtree(tmp_path / "run" / lost)
+    assert command(*flags) == 2 and "pretrain export" in capsys.readouterr().err
+    assert helpers.command("export", tmp_path / "run") == 0

@@ -8,7 +8,7 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from data_prep import UserError, open_corpus, prepare, train_tokenizer
-from pipeline.engines import hardware
+from pipeline import hardware
 from pipeline.model.fused_loss import LogitTransform
 from pipeline.pretraining import pretraining_task
 from tests.helpers import CORPUS, ENCODER, MODELS, StopAt, column, command, files, flags, load, run, tiny, weights

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from data_prep import open_corpus
 from pipeline import UserError
 from pipeline.engines import Engine
-from pipeline.model.cost import FlopCount, batch_flops
+from pipeline.model.cost import FlopCount
 from pipeline.model.scorer import Scorer
 from pipeline.monitor import pace, peaks
 from pipeline.pretraining import pretraining_task
@@ -77,11 +77,11 @@ def test_flops_match_torchs_counter(tmp_path, name):
     with FlopCounterMode(display=False) as counter:
         model(input_ids=ids, labels=ids).loss.backward()
     masked_out = 0 if name == "bert" else 12 * 32 * 2 * 2 * 32 * 32 / 2  # eager attention computes what it then masks
-    family = task.scoring.family
-    assert batch_flops(model, family, 2, 64, 64) == pytest.approx(counter.get_total_flops() - masked_out, rel=1e-3)
+    flops = FlopCount.of(model, task.scoring.family)
+    assert flops(2, 64, 64) == pytest.approx(counter.get_total_flops() - masked_out, rel=1e-3)
     if name == "bert":
         head = 6 * (32 * 32 + 32 * 512)
-        assert batch_flops(model, family, 2, 64, 64) - batch_flops(model, family, 2, 64, 10) == 54 * head
+        assert flops(2, 64, 64) - flops(2, 64, 10) == 54 * head
 
 
 def test_idle_experts_and_positions_outside_a_window_do_not_count(tmp_path):

@@ -4,7 +4,9 @@ import ctypes
 import platform
 import shutil
 import subprocess
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -55,8 +57,18 @@ def choose_precision(asked: str, device: torch.device, overflows_fp16: bool) -> 
     return "fp16" if device.type == "cuda" and not overflows_fp16 else "fp32"
 
 
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
 
 
 def free_memory(device: torch.device) -> int:
