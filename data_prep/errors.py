@@ -18,17 +18,18 @@ def brief(error: BaseException, limit: int = 400) -> str:
     return " ".join(str(error).split())[:limit]
 
 
+def as_mistake(error: BaseException) -> UserError | None:
+    if isinstance(error, OSError) and error.errno in PATH_MISTAKES and error.filename:
+        return UserError(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
+    return error if isinstance(error, UserError) else None
+
+
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
     try:
         yield
-    except UserError as error:
-        message = str(error)
-    except OSError as error:
-        if error.errno not in PATH_MISTAKES or not error.filename:
+    except (UserError, OSError) as error:
+        if not (mistake := as_mistake(error)):
             raise
-        message = f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions."
-    else:
-        return
-    print(f"error: {message}", file=sys.stderr)
-    raise SystemExit(2)
+        print(f"error: {mistake}", file=sys.stderr)
+        raise SystemExit(2) from None

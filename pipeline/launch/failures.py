@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from data_prep.errors import UserError
+from data_prep.errors import UserError, as_mistake
 from pipeline.launch import meeting
 from pipeline.launch.ranks import own_place
 from pipeline.stopping import INTERRUPTED_STATUS, STOPPED_STATUS
@@ -136,8 +136,8 @@ class _Alarm:
         return complete
 
     def _described(self, error: BaseException, everywhere: bool) -> WorkerError:
-        if isinstance(error, UserError):
-            return WorkerError(str(error) if everywhere else f"{self.place}: {error}", 2)
+        if mistake := as_mistake(error):
+            return WorkerError(str(mistake) if everywhere else f"{self.place}: {mistake}", 2)
         summary = f"{type(error).__name__}: {error}".partition("\n")[0]
         if isinstance(error, RuntimeError) and "timed out" in summary.lower().replace("timeout", "timed out"):
             summary += "\nAnother process did not come in time. If it is only slow, raise train.timeout_minutes."

@@ -39,6 +39,10 @@ def same_mistake():
     raise UserError("the same mistake")
 
 
+def unusable_path():
+    Path(__file__, "run").mkdir()
+
+
 def crash():
     meeting.meet(timedelta(minutes=5))
     if own_place().rank == 1:

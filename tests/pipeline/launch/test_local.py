@@ -79,9 +79,13 @@ def test_workers_meet_on_loopback_and_divide_the_cores(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_mistake_in_workers_is_raised_in_the_caller(capfd):
-    with pytest.raises(UserError, match=r"the same mistake$"):
-        on_every_process(TrainConfig(processes=2), errands.same_mistake)
+@pytest.mark.parametrize(
+    "work, message",
+    [(errands.same_mistake, "the same mistake$"), (errands.unusable_path, "Cannot use .*errands.py/run: Not a dir")],
+)
+def test_a_mistake_in_workers_is_raised_in_the_caller(capfd, work, message):
+    with pytest.raises(UserError, match=message):
+        on_every_process(TrainConfig(processes=2), work)
     assert capfd.readouterr().err == ""
 
 
