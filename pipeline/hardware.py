@@ -20,7 +20,9 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX = -1, -2, -4
 def tune(device: torch.device) -> None:
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
-    elif platform.libc_ver()[0] == "glibc":
+        return
+    torch._inductor.config.fallback_random = True  # on a CPU, compile's own generator is slower than eager mode's
+    if platform.libc_ver()[0] == "glibc":
         # Keep freed pages: faulting them in again for each large temporary costs a third of a step.
         for setting, value in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1), (M_TOP_PAD, 2**26)):
             ctypes.CDLL(None).mallopt(setting, value)

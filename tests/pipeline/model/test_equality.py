@@ -177,6 +177,8 @@ def test_compile_is_in_force_exact_and_never_repeated(tmp_path, model, checkpoin
 
     settings = {"train__gradient_checkpointing": checkpointing, "train__micro_batch_size": 3, "eval__every": 2}
     settings["data__isolate_documents"] = model == "llama"
+    if model == "bert" and not torch.cuda.is_available():  # there, compiled dropout draws from eager mode's generator
+        settings["model__config__hidden_dropout_prob"] = 0.2
     run(tmp_path / "compiled", model, train__compile=True, hooks=[Count()], **settings)
     run(tmp_path / "eager", model, **settings)
     assert graphs[0] == 3  # a block for training, one for evaluation, and the head
