@@ -43,7 +43,7 @@ CASES = {
     ),
     "text-to-text": Case("google-t5/t5-small", "wordforms-en-celex.csv", (0, 1), (680, 68, 1000)),
 }
-SIDES = ["trainer", "finetune", "finetune-holding-out"]  # the last gets no validation file
+SIDES = {"finetune": [], "finetune-last": ["--eval.every=1000000"]}  # beside Trainer, which keeps its last model too
 BF16 = choose_precision("auto", DEVICE, overflows_fp16=True) == "bf16"
 
 
@@ -54,12 +54,12 @@ def read_splits(corpora, case):
     return [[next(shuffled) for _ in range(size)] for size in case.sizes]
 
 
-def with_finetune(task, files, seed, folder):
+def with_finetune(task, side, files, seed, folder):
     flags = [f"--model.name={CASES[task].model}", f"--seed={seed}", f"--out={folder / 'run'}", "--train.processes=1"]
     for split, pairs in files.items():
         (folder / split).write_text("".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in pairs))
         flags.append(f"--data.{split}={folder / split}")
-    cli.main([*flags, "--data.format=json"])
+    cli.main([*flags, *SIDES[side], "--data.format=json"])
     kind = hf.AutoModelForSequenceClassification if task == "classification" else hf.AutoModelForSeq2SeqLM
     return kind.from_pretrained(folder / "run" / "model")
 
@@ -103,12 +103,11 @@ def train_and_score(corpora, task, side, seed):
     torch.set_num_threads(1)
     train, validation, test = read_splits(corpora, CASES[task])
     tokenizer = hf.AutoTokenizer.from_pretrained(CASES[task].model)
-    files = {"train": train} | ({"validation": validation} if side == "finetune" else {})
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         if side == "trainer":
             model = with_trainer(task, train, tokenizer, seed, folder)
         else:
-            model = with_finetune(task, files, seed, Path(folder))
+            model = with_finetune(task, side, {"train": train, "validation": validation}, seed, Path(folder))
         scores = score(model, tokenizer, test)
         print(f"{task}, {side}, seed {seed}: {scores.correct.mean():.3f} right")
     return scores
@@ -118,7 +117,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpora", type=Path, help="Pattern's test/corpora folder")
     parser.add_argument("--tasks", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--sides", nargs="+", choices=SIDES[1:], default=SIDES[1:])
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     workers = psutil.cpu_count(logical=False) if DEVICE.type == "cpu" else 1
