@@ -67,7 +67,7 @@ def test_store_and_blocks_match_plain_lists(tmp_path_factory, data, vocab_size, 
 
 
 def test_many_shards_hold_few_file_descriptors(tmp_path, monkeypatch):
-    monkeypatch.setattr(store.os, "fsync", lambda _: None)
+    monkeypatch.setattr("os.fsync", lambda _: None)
     blocks = Blocks(write_stream(tmp_path, [[[n, n]] for n in range(1100)], 1100, 0), 3, Framing(None, 0, None))
     before = psutil.Process().num_fds()
     assert [block[0] for block in blocks] == [blocks.document_numbers(n)[0] for n in range(1100)] == list(range(1100))

@@ -196,6 +196,7 @@ def test_a_failed_replacement_leaves_the_old_corpus_and_a_finished_one_stops_its
         old.blocks("train")[0]
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_any_rename_is_continued_to_the_same_bytes(monkeypatch):
     write_jsonl(Path("b.jsonl"), TEXTS[::7])
     tokenizer = open_corpus(FIXTURE).load_tokenizer()

@@ -7,6 +7,7 @@ from pipeline.shipped import presets
 from tests.helpers import CORPUS, MODELS, column, command, flags, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] if "1b" in name else []) for name in presets()]
 )

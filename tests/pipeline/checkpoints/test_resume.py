@@ -61,6 +61,7 @@ def flip(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tensors-00000.safetensors", "state.json", "manifest.json", "config.json"])
 @pytest.mark.parametrize("harm", [flip, Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:100])])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(stopped, whole, capsys, name, harm):

@@ -66,6 +66,7 @@ def assert_only_hidden_matrices_are_8_bit(out):
     assert moments == {name: torch.uint8 if "_proj" in name else torch.float32 for name in moments}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_8_bit_adam_on_one_process(alone, tmp_path, tied):
     stopped_and_resumed(tmp_path, "llama", **eight_bit(tied))

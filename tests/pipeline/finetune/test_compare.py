@@ -32,6 +32,7 @@ def test_weighted_metrics_are_scikit_learns_on_the_repeated_examples():
         assert metrics["accuracy"] == pytest.approx((expected == predicted).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gain", "least", "most"), [(0.0, 0, 6), (1.0, 54, 60)])
 def test_equal_models_are_rarely_told_apart_and_unequal_ones_mostly(gain, least, most):
     rng, detected = np.random.default_rng(0), 0
@@ -57,6 +58,7 @@ def test_the_first_format_of_scores_still_opens(tmp_path):
     assert Scores.load(tmp_path, 3).metrics() == {"loss": 2.0, "exact_match": 0.5}
 
 
+@pytest.mark.slow
 def test_compare_resumes_and_tells_a_better_model_from_an_equal_one(tmp_path, pretrained, capsys):
     base, twin = pretrained("bert"), shutil.copytree(pretrained("bert"), tmp_path / "twin")
     held = {"data__validation": write(tmp_path / "dev.jsonl", records(30, seed=1))}

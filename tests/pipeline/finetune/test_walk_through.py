@@ -4,6 +4,8 @@ import shlex
 from dataclasses import fields
 from pathlib import Path
 
+import pytest
+
 from data_prep import cli as prep
 from pipeline import cli as pretrain
 from pipeline.finetune import cli as finetune
@@ -14,6 +16,7 @@ from tests.pipeline.finetune.labelled import records, write
 PAGE = (Path(__file__).parents[3] / "docs" / "finetuning.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_the_documented_commands_compare_a_base_model_with_its_adaptation(tmp_path, monkeypatch, capsys):
     """Word for word, but for a tiny base model."""
     base = str(run(tmp_path / "base", "roberta", train__steps=1, data__block_size=512, eval__max_blocks=1).model)

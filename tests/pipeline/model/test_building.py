@@ -53,6 +53,7 @@ def test_a_new_model_takes_its_sizes_from_the_corpus_and_exports_as_stock(tmp_pa
     assert AutoTokenizer.from_pretrained(result.model).get_vocab() == TOKENIZER.get_vocab()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unscaled", [False, True])
 def test_a_full_width_t5_starts_near_the_uniform_loss(tmp_path, unscaled):
     shape = {"num_layers": 1, "dropout_rate": 0.0} | ({"tie_word_embeddings": False} if unscaled else {})

@@ -78,6 +78,7 @@ def test_unequal_target_counts_and_a_micro_batch_without_targets_change_nothing(
     torch.testing.assert_close(gradients, {n: p.grad for n, p in stock.named_parameters()}, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["bert", "gpt2"])
 def test_twenty_steps_match_trainer(tmp_path, model):
     settings = {"train__steps": 20, "optim__schedule": "linear", "optim__warmup": 4, "optim__weight_decay": 0.1}

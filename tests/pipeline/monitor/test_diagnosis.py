@@ -24,6 +24,7 @@ def assert_said_once(out, capsys, name, *phrases):
     assert phrases[0] in (out / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_healthy_run_hears_nothing(tmp_path, capsys):
     run(tmp_path, "llama", train__steps=120, optim__lr=1e-2, log__every=10)
     said = capsys.readouterr().err
@@ -48,6 +49,7 @@ def test_under_filling(tmp_path, capsys):
     assert_said_once(tmp_path, capsys, "under-filling", "under-filling the device", "micro_batch_size from 1 towards 4")
 
 
+@pytest.mark.slow
 def test_stuck_at_the_unigram_baseline(tmp_path, capsys):
     run(tmp_path, train__steps=130, train__batch_size=16, optim__lr=2e-2, log__every=10)
     assert column(tmp_path, "eval/loss")[-1] == pytest.approx(3.69, abs=0.4)

@@ -57,6 +57,7 @@ def device_holds(monkeypatch):
     return limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fitting", "chosen"), [(99, 12), (11, 6), (5, 4), (1, 1)])
 def test_the_trial_finds_the_size_and_leaves_no_trace(tmp_path, device_holds, fitting, chosen):
     settings = {"train__batch_size": 12, "train__steps": 2, "eval__max_blocks": 1}
