@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from pipeline.data.batches import NO_TARGET
 
 CHUNK_BYTES = {"cpu": 2**26, "cuda": 2**29}
-ALIGNMENT = 64  # a product with an odd vocabulary, such as GPT-2's, runs at little over half the speed
+ALIGNMENT = 64  # a product with an odd vocabulary, such as GPT-2's, is much slower
 ROUNDING = 1e-6
 
 
