@@ -129,11 +129,13 @@ def main():
             for side in ("trainer", *options.sides)
         }
         for (task, side), seeds in runs.items():
-            theirs, ours = ([run.result() for run in each] for each in (runs[task, "trainer"], seeds))
-            shares, lead = [run.correct.mean() for run in ours], paired_differences(theirs, ours)["exact_match"]
+            scores = [run.result() for run in seeds]
+            shares = [each.correct.mean() for each in scores]
             line = f"{task}, {side}: {np.mean(shares):.3f} ({', '.join(f'{share:.3f}' for share in shares)})"
-            against = f"; {lead.mean:+.3f} against Trainer, 95% interval {lead.low:+.3f} to {lead.high:+.3f}"
-            print(line + against * (side != "trainer"), flush=True)
+            if side != "trainer":
+                lead = paired_differences([run.result() for run in runs[task, "trainer"]], scores)["exact_match"]
+                line += f"; {lead.mean:+.3f} against Trainer, 95% interval {lead.low:+.3f} to {lead.high:+.3f}"
+            print(line, flush=True)
 
 
 if __name__ == "__main__":
