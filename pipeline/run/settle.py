@@ -79,7 +79,7 @@ def settle_execution(
     # By the first process alone, since the others' weights may be hollow.
     no_compiler = _first_reason(processes, missing_compiler(processes.device))
     speedups = processes.on_main(
-        lambda: _speedups(asked, saved, model, widest, steps, processes, precision, no_compiler)
+        lambda: _speedups(config, saved, model, widest, steps, processes, precision, no_compiler)
     )
     configs = phase_configs(config) if steps > 0 else [config]
     first = Execution(asked.batch_size, 1, precision, speedups, strategy, tuple(each.optim.groups for each in configs))
@@ -128,19 +128,20 @@ def choices_of(execution: Execution) -> dict[str, Any]:
     }
 
 
-def choices_to_save(asked: TrainConfig, execution: Execution, processes: Processes) -> dict[str, Any]:
+def choices_to_save(config: RunConfig, execution: Execution, processes: Processes) -> dict[str, Any]:
     conditions = {
-        "layout": _layout(asked, execution, processes),
+        "layout": _layout(config.train, execution, processes),
         "fitted": _fitted(execution, processes),
-        "checked": processes.on_main(lambda: _checked(execution.speedups, execution.precision, processes)),
+        "checked": processes.on_main(lambda: _checked(config, execution.speedups, execution.precision, processes)),
     }
     later = {"later_micro_batch_sizes": [each.micro_batch_size for each in execution.later]} if execution.later else {}
     return choices_of(execution) | later | conditions
 
 
-def _checked(speedups: Speedups, precision: Precision, processes: Processes) -> dict[str, Any]:
+def _checked(config: RunConfig, speedups: Speedups, precision: Precision, processes: Processes) -> dict[str, Any]:
     """What the comparison of the fast paths with the stock model holds for."""
-    return vars(speedups) | {"precision": precision, "device": device_name(processes.device), "versions": versions()}
+    machine = {"device": device_name(processes.device), "versions": versions()}
+    return vars(speedups) | {"precision": precision, "attention": config.model.attention} | machine
 
 
 def _fitted(execution: Execution, processes: Processes) -> dict[str, Any] | None:
@@ -208,7 +209,7 @@ def _check_model(check: SelfCheck, trains: bool, is_conclusive: bool) -> None:
 
 
 def _speedups(
-    asked: TrainConfig,
+    config: RunConfig,
     saved: dict[str, Any],
     model: PreTrainedModel,
     task: Task,
@@ -217,6 +218,7 @@ def _speedups(
     precision: Precision,
     no_compiler: str | None,
 ) -> Speedups:
+    asked = config.train
     scoring = task.scoring
     check = SelfCheck(model, scoring, task.shape.longest)
     # On the host, a failure proves nothing if the kernels need the GPU or the user's objective gives further inputs.
@@ -238,7 +240,7 @@ def _speedups(
 
     def differs(speedups: Speedups) -> str | None:
         # The run has passed this check, and a resume should not wait for its model to be compiled again.
-        if speedups.compile and saved.get("checked") == _checked(speedups, precision, processes):
+        if speedups.compile and saved.get("checked") == _checked(config, speedups, precision, processes):
             return None
         return check.speedups(speedups, processes.device, precision)
 

@@ -68,7 +68,7 @@ class Training:
         self.finished = False
 
         engine, carried = build_engine(startup, checkpoint, record.choices, record.steps - self.step)
-        choices = choices_to_save(config.train, engine.execution, self.processes)
+        choices = choices_to_save(config, engine.execution, self.processes)
         self._is_rehearsed = choices == record.choices and bool(checkpoint) and self.step > record.first_step
         record.choices = choices
         self.config = with_choices(config, engine.execution)
