@@ -40,8 +40,27 @@ class LogitTransform:
         return gradient * (1 - (logits / self.soft_cap) ** 2) if self.soft_cap else gradient
 
 
+def works_in_place(dtype: torch.dtype, transform: LogitTransform) -> bool:
+    """Not in 16 bits: fp16 lacks the range for undivided rows, and a CPU's kernel for bf16 takes twice as long."""
+    return dtype == torch.float32 and transform == LogitTransform()
+
+
+def chunk_count(logits: int, dtype: torch.dtype, transform: LogitTransform, device: torch.device) -> int:
+    """Larger chunks multiply faster. Those that need no second buffer take its room."""
+    room = CHUNK_BYTES["cpu" if device.type == "cpu" else "cuda"] * (2 if works_in_place(dtype, transform) else 1)
+    return ceil(logits * dtype.itemsize / room)
+
+
 def softmax_pass(products: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradient of each row's log-sum-exp, its largest logit, and its sum of exponentials relative to that."""
+    """The gradient of each row's log-sum-exp, its largest logit, and its sum of exponentials relative to that.
+
+    In place, the gradient is still to be divided by that sum, which spares a pass over the chunk.
+    """
+    if works_in_place(products.dtype, transform):
+        logits = products if bias is None else products.add_(bias)
+        largest = logits.amax(dim=1, keepdim=True)
+        weights = logits.sub_(largest).exp_()
+        return weights, largest, weights.sum(dim=1, keepdim=True)
     logits = transform.logits(products, bias)
     largest = logits.amax(dim=1, keepdim=True)
     if torch.compiler.is_compiling():  # in just this form, Inductor finishes a row while it is in the cache
@@ -75,8 +94,7 @@ class FusedLoss(torch.autograd.Function):
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         size = len(weight)
-        chunk_bytes = CHUNK_BYTES["cpu" if device == "cpu" else "cuda"]
-        chunks = ceil(len(hidden) * size * dtype.itemsize / chunk_bytes)
+        chunks = chunk_count(len(hidden) * size, dtype, transform, hidden.device)
         filler = 0 if transform.soft_cap else -size % ALIGNMENT  # a cap would lift the filler's logits from -inf
         loss, correct = hidden.new_zeros((2,), dtype=torch.float32)
         hidden_gradients: list[Tensor] = []
@@ -98,8 +116,9 @@ class FusedLoss(torch.autograd.Function):
                 correct = correct + (is_target & (label_logits >= largest[:, 0] - ROUNDING)).sum()
                 if with_gradient:
                     at_target = transform.backward((label_logits - log_total).expm1(), label_logits)
-                    gradient[at_label] = _narrowed(at_target, dtype)
-                    counted = is_target.to(dtype)  # applied to the small factors, not to the chunk
+                    divisor = total[:, 0] if works_in_place(dtype, transform) else 1
+                    gradient[at_label] = _narrowed(at_target * divisor, dtype)
+                    counted = is_target.to(dtype) / divisor  # applied to the small factors, not to the chunk
                     hidden_gradients.append(_product(gradient, matrix) * counted[:, None])
                     if ctx.needs_input_grad[1]:  # a frozen output layer saves a third of the work
                         weight_gradient = _add_product(weight_gradient, gradient.T, rows * counted[:, None])

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.integrations import hub_kernels, moe, sdpa_attention
 from transformers.utils import import_utils
@@ -64,6 +64,17 @@ def choose_kernels(layers: list[PreTrainedConfig], device: torch.device, precisi
     # SDPA's flash kernel alone takes fewer key heads than query heads. Repeated, they suit its memory-efficient one.
     shares_heads = device.type == "cpu" or all(_has_flash_kernel(layer, device, precision) for layer in layers)
     sdpa_attention.use_gqa_in_sdpa = _stock_shares_heads if shares_heads else lambda *_: False
+
+
+def lay_out_position_bias(model: PreTrainedModel) -> None:
+    """T5 looks its bias up with the heads innermost, so every layer that adds it to its scores reads it in strides."""
+    for name, module in model.named_modules():
+        if name.endswith(".relative_attention_bias") and isinstance(module, nn.Embedding):
+            module.register_forward_hook(_heads_outermost)
+
+
+def _heads_outermost(_module: nn.Module, _inputs: Any, bias: Tensor) -> Tensor:
+    return bias.movedim(-1, 0).contiguous().movedim(0, -1)
 
 
 def _has_flash_kernel(architecture: PreTrainedConfig, device: torch.device, precision: Precision) -> bool:

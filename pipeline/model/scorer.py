@@ -18,7 +18,7 @@ from pipeline.config.settled import Precision, Speedups
 from pipeline.model.attention import block_masks, isolating_mask
 from pipeline.model.fast_head import allow_selection, fused_head
 from pipeline.model.fused_loss import softmax_pass
-from pipeline.model.kernels import replaced
+from pipeline.model.kernels import lay_out_position_bias, replaced
 from pipeline.model.last_layer import is_watched, narrowable_layers, on_targets_only
 from pipeline.system.hardware import allow_recompiles, autocast
 from pipeline.system.parameters import transformer_blocks
@@ -215,6 +215,7 @@ def _compile_blocks(model: PreTrainedModel, backend: str, as_cuda_graphs: bool) 
     dynamo: Any = torch._dynamo.config
     # Without this, a checkpointed block is not compiled at all.
     dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    lay_out_position_bias(model)
     # Block by block: one graph serves every layer, and attention keeps its maskless kernel.
     for block in transformer_blocks(model):
         block.compile(backend=backend, dynamic=False, mode="reduce-overhead" if as_cuda_graphs else None)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import ceil
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from pipeline.config.settled import Speedups
 from pipeline.engines.fsdp import MEMORY_SHARE_FOR_WHOLE_GRADIENTS
 from pipeline.model.architecture import layer_configs, skeleton
 from pipeline.model.build import ModelSpec
-from pipeline.model.fused_loss import CHUNK_BYTES
+from pipeline.model.fused_loss import LogitTransform, chunk_count, works_in_place
 from pipeline.model.partial_training import restrict_training
 from pipeline.model.scorer import Scorer
 from pipeline.run.memory import Memory, trained_count
@@ -33,7 +32,7 @@ from pipeline.system.parameters import parameter_count, transformer_blocks
 SLACK = 1.4  # for the gaps that an allocator leaves between temporaries
 CPU_PROCESS_BYTES = 0.5e9  # Python, the libraries and a tokenizer
 GPU_PROCESS_BYTES = 4e9  # on the host, with CUDA's libraries, NCCL and the compiler; never measured
-LOGIT_BYTES = {"fused": 12, "stock": 16}  # with their softmax and gradient
+LOGIT_BYTES = {"in place": 4, "fused": 12, "stock": 16}  # with their softmax and gradient
 
 
 def weightless_model(spec: ModelSpec) -> PreTrainedModel:
@@ -105,10 +104,10 @@ class Footprint:
         if memory.has_metrics or not memory.execution.speedups.fast_head:
             return LOGIT_BYTES["stock"] * rows * positions * len(weight)
         logits = rows * (memory.task.scoring.max_targets or positions) * len(weight)
-        chunk_bytes = CHUNK_BYTES["cpu" if memory.processes.device.type == "cpu" else "cuda"]
-        chunks = ceil(logits * self._number_bytes / chunk_bytes)
+        kind = DTYPES[memory.execution.precision], LogitTransform.of(memory.model.config)
+        chunk = logits / chunk_count(logits, *kind, memory.processes.device)
         copies = self._number_bytes + 4 * weight.requires_grad  # a padded one, and this pass's own gradient
-        return LOGIT_BYTES["fused"] * logits / chunks + copies * weight.numel()
+        return LOGIT_BYTES["in place" if works_in_place(*kind) else "fused"] * chunk + copies * weight.numel()
 
     def _gathered_bytes(self, blocks: int, accumulates: bool) -> float:
         """A sharded model is whole in part: the embeddings, the running block and the next, with their gradients."""

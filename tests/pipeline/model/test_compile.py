@@ -62,6 +62,7 @@ def test_a_resume_repeats_the_check_of_compile_only_if_its_conditions_have_chang
     assert [checks_compile(1), checks_compile(2), checks_compile(3, train__fast_head=False)] == [True, False, True]
     monkeypatch.setattr("pipeline.run.settle.versions", lambda: {"torch": "newer"})
     assert checks_compile(4, train__fast_head=False)
+    assert checks_compile(5, train__fast_head=False, model__attention="eager")
 
 
 def test_the_last_layer_has_one_graph_of_its_own_whatever_the_targets(tmp_path, monkeypatch):
@@ -84,3 +85,19 @@ def test_compiled_blocks_keep_fewer_activations(tmp_path, monkeypatch):
     activation = 8 * 32 * 4 * 32 * 4  # bytes, of one feed-forward layer
     assert kept_by_default - kept >= 2 * 2 * activation  # in each of two layers and two steps
     assert column(tmp_path / "ours") == pytest.approx(column(tmp_path / "default"), abs=1e-6)
+
+
+def test_compiled_t5_layers_get_their_position_bias_head_by_head(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.model.scorer.COMPILE_BACKEND", "eager")
+    monkeypatch.setattr(SelfCheck, "speedups", lambda *_: None)
+    layouts = []
+
+    class Look:
+        def on_step(self, view):
+            attention = view.model.encoder.block[0].layer[0].SelfAttention
+            layouts.append(attention.compute_bias(5, 5).is_contiguous())
+
+    for compiles in (False, True):
+        run(tmp_path / str(compiles), "t5", train__compile=compiles, train__steps=2, hooks=[Look()])
+    assert layouts == [False, False, True, True]
+    assert column(tmp_path / "True") == pytest.approx(column(tmp_path / "False"), abs=1e-6)

@@ -55,7 +55,7 @@ def loss_and_gradients(ours, rows=None):
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(("micro_batch_size", "checkpointing"), [(8, False), (3, True)])
 def test_loss_and_gradients_equal_the_stock_models(tmp_path, monkeypatch, model, micro_batch_size, checkpointing):
-    monkeypatch.setitem(fused_loss.CHUNK_BYTES, "cpu", 4 * 7000)
+    monkeypatch.setitem(fused_loss.CHUNK_BYTES, "cpu", 2 * 7000)
     parts, options = [range(8)], {}
     if model == "mixtral":  # its balancing loss is averaged per micro-batch
         micro_batch_size = {3: 4}.get(micro_batch_size, micro_batch_size)
@@ -147,7 +147,7 @@ def saved_bytes(ours):
 
 
 def test_the_fast_head_never_holds_full_logits_and_runs_on_targets_only(tmp_path, monkeypatch):
-    monkeypatch.setitem(fused_loss.CHUNK_BYTES, "cpu", 4 * 5000)
+    monkeypatch.setitem(fused_loss.CHUNK_BYTES, "cpu", 2 * 5000)
     ours, _ = assembled(tmp_path, "bert")
     head, shapes = ours.accelerator.scorer, []
     head.softmax_pass = lambda logits, *rest: shapes.append(logits.shape) or fused_loss.softmax_pass(logits, *rest)
@@ -156,13 +156,13 @@ def test_the_fast_head_never_holds_full_logits_and_runs_on_targets_only(tmp_path
     assert len(shapes) > 1 and max(shape.numel() for shape in shapes) < 5000 + shapes[0][1]
 
 
-@pytest.mark.parametrize(("soft_cap", "width"), [(None, 128), (2.0, 67)])
-def test_an_odd_vocabulary_is_aligned_and_the_filler_gets_no_probability(monkeypatch, soft_cap, width):
+@pytest.mark.parametrize(("scale", "soft_cap", "width"), [(1.0, None, 128), (0.5, None, 128), (0.5, 2.0, 67)])
+def test_an_odd_vocabulary_is_aligned_and_the_filler_gets_no_probability(monkeypatch, scale, soft_cap, width):
     monkeypatch.setitem(fused_loss.CHUNK_BYTES, "cpu", 1000)
     torch.manual_seed(0)
     inputs = hidden, weight, bias = [torch.randn(shape, requires_grad=True) for shape in ((9, 4), (67, 4), (67,))]
     labels, widths = torch.tensor([0, 66, -100, 5, 6, 7, 8, 9, 66]), set()
-    transform = fused_loss.LogitTransform(0.5, soft_cap)
+    transform = fused_loss.LogitTransform(scale, soft_cap)
 
     def softmax(products, *rest):
         widths.add(products.shape[1])

@@ -24,3 +24,23 @@ def test_fp16_gradients_survive(case):
         weight[2:] = -9  # a probability of 8e-9, under fp16's least
     for ours, exact in zip(*(gradients(hidden, weight, labels, is_fused) for is_fused in (True, False)), strict=True):
         torch.testing.assert_close(ours, exact, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("spread", [1e-3, 1.0, 30.0])
+def test_in_fp32_the_pass_works_in_place_and_is_exact_for_flat_and_for_sharp_logits(spread):
+    torch.manual_seed(0)
+    inputs = hidden, weight, bias = [torch.randn(shape, requires_grad=True) for shape in ((9, 4), (5000, 4), (5000,))]
+    weight.detach().mul_(spread)
+    exact_logits = hidden.double() @ weight.double().T + bias.double()
+    labels = torch.cat([exact_logits[:4].argmax(dim=1), torch.tensor([0, 1, -100, 3, 4999])])
+
+    def softmax(products, *rest):
+        results = softmax_pass(products, *rest)
+        assert results[0].data_ptr() == products.data_ptr()
+        return results
+
+    loss, correct = FusedLoss.apply(*inputs, labels, softmax, LogitTransform(), True)
+    exact = torch.nn.functional.cross_entropy(exact_logits, labels, reduction="sum").float()
+    assert correct == 4
+    both = ((each, torch.autograd.grad(each, inputs)) for each in (loss, exact))
+    torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4 * spread + 1e-6)
