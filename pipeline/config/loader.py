@@ -182,13 +182,18 @@ def leaves(schema: Any, prefix: str = "") -> Mapping[str, Field[Any]]:
     return found
 
 
+@cache
+def _sections(schema: Any) -> set[str]:
+    return {leaf[:end] for leaf in leaves(schema) for end, letter in enumerate(leaf) if letter == "."}
+
+
 def _flatten(schema: type, tree: Mapping[str, Any], prefix: str = "", from_flags: bool = False) -> Iterator[Any]:
     """(dotted key, value) pairs. The entries of a dict setting get a key each, so that flags merge with the file."""
     known = leaves(schema)
     for name, value in tree.items():
         key = f"{prefix}{name}"
         owner = known.get(key) or known.get(_dict_setting(known, key))
-        is_section = any(leaf.startswith(key + ".") for leaf in known)
+        is_section = key in _sections(schema)
         if not owner and not is_section:
             raise UserError(f"Unknown setting '{key}'.{_nearest_setting(key, known)}")
         is_text = owner is not None and owner.type in TEXT_TYPES and value != "null"
@@ -202,11 +207,8 @@ def _flatten(schema: type, tree: Mapping[str, Any], prefix: str = "", from_flags
             yield key, value
 
 
-_cached_leaves = cache(leaves)
-
-
 def _is_text(schema: Any, key: str) -> bool:
-    for name, spec in _cached_leaves(schema).items():
+    for name, spec in leaves(schema).items():
         if key != name and not key.startswith(name + "."):
             continue
         if spec.metadata.get("phases"):

@@ -1,4 +1,4 @@
-"""Which kernels transformers runs, where its own choice would download code, waste memory or ignore autocast."""
+"""Which kernels transformers runs, where its own way would download code, waste time or memory, or ignore autocast."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
