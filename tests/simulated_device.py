@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 NAME = "sim"
@@ -118,9 +117,21 @@ class Simulated(torch.Tensor):
         return _run(operation, *args, **kwargs or {})
 
 
+def _map_tensors(function, value):
+    """torch's tree_map is slower, and an operator's arguments and results nest only in these containers."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([_map_tensors(function, each) for each in value])
+    if type(value) is dict:
+        return {key: _map_tensors(function, each) for key, each in value.items()}
+    return value
+
+
 def _run(operation, *args, **kwargs):
     kind = operation.overloadpacket
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    tensors = []
+    _map_tensors(tensors.append, (args, kwargs))
     from_host = [each for each in tensors if not isinstance(each, Simulated) and each.ndim]
     if (
         from_host
@@ -138,14 +149,12 @@ def _run(operation, *args, **kwargs):
         kwargs["device"] = torch.device("cpu")
 
     originals = {id(getattr(each, "held", each)): each for each in tensors}
-    plain_args, plain_kwargs = tree_map(lambda each: getattr(each, "held", each), (args, kwargs))
+    plain_args, plain_kwargs = _map_tensors(lambda each: getattr(each, "held", each), (args, kwargs))
     result = operation(*plain_args, **plain_kwargs)
     if target != NAME:
         return result
 
     def wrapped(each):
-        if not isinstance(each, torch.Tensor):
-            return each
         if id(each) not in originals:
             return Simulated(each)
         original = originals[id(each)]
@@ -154,7 +163,7 @@ def _run(operation, *args, **kwargs):
                 original.data = Simulated(each)
         return original
 
-    return tree_map(wrapped, result)
+    return _map_tensors(wrapped, result)
 
 
 def _autocast(operation, is_lowered):
@@ -165,7 +174,7 @@ def _autocast(operation, is_lowered):
             return each.to(dtype) if isinstance(each, Simulated) and each.is_floating_point() else each
 
         with torch.autocast(NAME, enabled=False):
-            return operation(*tree_map(cast, args), **tree_map(cast, kwargs))
+            return operation(*_map_tensors(cast, args), **_map_tensors(cast, kwargs))
 
     return kernel
 
