@@ -123,6 +123,8 @@ class _Alarm:
             store.add("left", 1)
             self.unwound.wait(UNWIND_S)
             self._linger(store)
+            if rendezvous.hosts_store():  # one that still waits at the store would print a C++ stack if it closed
+                self._all_have(store, "failed", UNWIND_S + ECHO_S)
         except RuntimeError:
             time.sleep(UNWIND_S)
             ending = WorkerError(f"{self.place} has lost contact with rank 0 at {os.environ['MASTER_ADDR']}.", 1)

@@ -61,11 +61,12 @@ def test_a_mistake_of_all_is_one_message(tmp_path, flag, message):
     assert error.count("\n") == 1
 
 
-def test_a_config_that_one_node_lacks(tmp_path):
-    (tmp_path / "0").mkdir()
-    (tmp_path / "0" / "run.yaml").write_text(json.dumps(tiny(tmp_path / "run")))
+@pytest.mark.parametrize("has, lacks", ["01", "10"])
+def test_a_config_that_one_node_lacks(tmp_path, has, lacks):
+    (tmp_path / has).mkdir()
+    (tmp_path / has / "run.yaml").write_text(json.dumps(tiny(tmp_path / "run")))
     error = the_error(ranks(tmp_path / "{rank}", ["run.yaml"]), 2)
-    assert error.startswith(f"rank 1 on {HOST}: 'run.yaml' is neither a file nor a preset")
+    assert error.startswith(f"rank {lacks} on {HOST}: 'run.yaml' is neither a file nor a preset")
 
 
 def test_a_corpus_that_one_node_lacks(tmp_path):
