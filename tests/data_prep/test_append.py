@@ -42,6 +42,7 @@ def everything(corpus):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"deduplicate": True}, {"near_duplicates": True, "exclude": "test.jsonl"}])
 def test_appending_gives_one_prep_of_everything_and_keeps_every_earlier_state(options):
     write_jsonl(Path("test.jsonl"), TEXTS[::40])
@@ -60,6 +61,7 @@ def test_appending_gives_one_prep_of_everything_and_keeps_every_earlier_state(op
     main(["inspect", "out", "--verify"])
 
 
+@pytest.mark.slow
 def test_only_new_inputs_are_read_and_every_command_can_be_repeated(capsys, monkeypatch):
     Path("log.py").write_text("def log(text):\n    print('reading')\n    return text")
     run = partial(prep, transform="log.py:log")

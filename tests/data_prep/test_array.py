@@ -30,6 +30,7 @@ def arguments(tmp_path, request):
     return [*common, "--out", str(tmp_path / "array")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "arguments"), [(2, []), (3, ["--deduplicate"]), (7, ["--near-duplicates"])], indirect=["arguments"]
 )
@@ -49,6 +50,7 @@ def test_tasks_share_the_work_and_finish_needs_them_all(tmp_path, capsys, argume
     assert (" duplicate" in capsys.readouterr().out) == (count > 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["--near-duplicates"]], indirect=True)
 def test_an_array_appends_the_same_bytes_as_one_process(tmp_path, arguments):
     shutil.copytree(tmp_path / "alone", tmp_path / "array")

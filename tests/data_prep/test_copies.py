@@ -72,6 +72,7 @@ def test_near_copies_between_two_lists():
     assert near_copies(texts, []).sum() == len(near_copies([], texts)) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("script", "threshold"), [*((script, 0.8) for script in SCRIPTS), ("latin", 0.5)])
 def test_planted_copies_above_the_threshold_go_and_those_below_stay(script, threshold):
     """Two texts of n runs that share their first k have an overlap of k / (2n - k)."""
@@ -95,6 +96,7 @@ def test_a_copy_is_found_among_many_documents_from_one_template():
     assert stored_lines(prep(near_duplicates=True)) == list(range(1, 301))
 
 
+@pytest.mark.slow
 def test_the_search_in_small_piles_gives_the_same_corpus_with_true_counts(monkeypatch):
     texts = with_copies(200)
     write_jsonl(Path("a.jsonl"), texts)

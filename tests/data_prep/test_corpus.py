@@ -45,6 +45,7 @@ def write_stream(folder, shards, vocab_size, separator):
     return Stream(folder, entries, store.ids_dtype(vocab_size))
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.data(), st.sampled_from([9, 65_536, 65_537, 250_002]), st.integers(3, 12), st.booleans(), st.booleans())
 def test_store_and_blocks_match_plain_lists(tmp_path_factory, data, vocab_size, size, opens, closes):
@@ -69,6 +70,7 @@ def test_store_and_blocks_match_plain_lists(tmp_path_factory, data, vocab_size, 
         assert blocks.document_numbers(index).tolist() == numbers[:1] * opens + numbers + numbers[-1:] * closes
 
 
+@pytest.mark.slow
 def test_many_shards_hold_few_file_descriptors(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)
     blocks = Blocks(write_stream(tmp_path, [[[n, n]] for n in range(1100)], 1100, 0), 3, Framing(None, 0, None))

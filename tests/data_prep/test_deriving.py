@@ -12,6 +12,8 @@ from data_prep import UserError, train_tokenizer
 from data_prep.cli import main
 from tests.data_prep.samples import contents, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 LETTERS = string.ascii_letters + string.digits + ".,"
 
 
@@ -138,7 +140,6 @@ def test_what_cannot_be_done_is_refused(tmp_path, inputs, options, message):
     assert not (tmp_path / "tok").exists()
 
 
-@pytest.mark.slow
 def test_modernbert_keeps_the_ids_of_its_added_tokens(tmp_path, inputs):
     old = AutoTokenizer.from_pretrained("answerdotai/ModernBERT-base")
     report = train_tokenizer(inputs, out=tmp_path / "tok", extend=old, add=50)

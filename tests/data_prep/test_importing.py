@@ -65,6 +65,7 @@ def test_our_own_documents_give_the_same_blocks(tmp_path):
         assert blocks[0] == blocks[1] != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize(("pad", "has_mask"), [("<pad>", True), ("<pad>", False), ("</s>", True), ("</s>", False)])
 def test_padding_and_framing_are_not_stored(tmp_path, imported, plain, side, pad, has_mask):
@@ -74,6 +75,7 @@ def test_padding_and_framing_are_not_stored(tmp_path, imported, plain, side, pad
     assert imported(tmp_path / "a.parquet", ids_field="input_ids") == plain
 
 
+@pytest.mark.slow
 def test_every_container_of_rows_gives_the_same_documents(tmp_path, imported, tokenizer, plain):
     import datasets
 
@@ -88,6 +90,7 @@ def test_every_container_of_rows_gives_the_same_documents(tmp_path, imported, to
         assert imported(inputs, ids_field="input_ids") == plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "dtype"), [(8, "<u2"), (4, "<i4")])
 def test_megatrons_sentences_are_joined_into_documents(tmp_path, imported, tokenizer, plain, code, dtype):
     (tmp_path / "in").mkdir()
@@ -136,6 +139,7 @@ def test_a_width_that_cannot_be_known_must_be_named(tmp_path, imported):
     assert imported(tmp_path / "a.bin", format="uint32", block_size=3) == [[200, 201]]
 
 
+@pytest.mark.slow
 def test_a_bin_file_beside_text_is_left_alone(tmp_path, imported, tokenizer, plain):
     (tmp_path / "in").mkdir()
     write_flat(tmp_path / "in/a.bin", plain[::-1], tokenizer.eos_token_id)
@@ -149,6 +153,7 @@ def test_a_bin_file_beside_text_is_left_alone(tmp_path, imported, tokenizer, pla
         train_tokenizer(tmp_path / "in", out=tmp_path / "tok")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [

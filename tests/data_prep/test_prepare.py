@@ -163,6 +163,7 @@ def test_too_many_bad_records_stop_it_and_a_higher_share_continues(capsys):
         prep("b.jsonl")
 
 
+@pytest.mark.slow
 def test_a_rerun_does_nothing_and_a_change_takes_overwrite():
     Path("f.py").write_text("def f(text): return text")
     run = partial(prep, transform="f.py:f")

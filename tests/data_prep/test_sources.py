@@ -270,6 +270,7 @@ def test_unused_columns_may_hold_anything(read):
         read("a.arrow", columnar("new_file", data), text_field="raw")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*(f"a.jsonl{suffix}" for suffix in COMPRESSORS), *BINARY])
 def test_a_file_cut_anywhere_is_an_error(read, name):
     data = BINARY.get(name) or COMPRESSORS[name.removeprefix("a.jsonl")](JSONL.encode())

@@ -141,6 +141,7 @@ def panic(_):
     raise BaseException("as from Rust")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trigger", "fault", "said"),
     [("你好", wrong_ids, "Not using fastokens"), ("Day 99.", wrong_ids, "failed a spot check"), ("Day 99.", panic, "")],
@@ -189,6 +190,7 @@ def stored(tmp_path, texts, tokenizer, **options):
     return corpus, [ids.tolist() for ids in corpus.documents()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [llama, bert, ByT5Tokenizer])
 @pytest.mark.parametrize("letters", ["ab  \n", "ab", "a"])
 def test_a_long_text_gets_the_same_ids_in_pieces(monkeypatch, make, letters):

@@ -20,6 +20,7 @@ def inputs(tmp_path):
     return write_jsonl(tmp_path / "a.jsonl", stories(100) + extra)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "style", "around", "framing"),
     [

@@ -51,6 +51,7 @@ def made_up(kind, seed=0, normalizer=None, pre_tokenizer=None, added=()):
     return tokenizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wordpiece", "unigram"])
 @pytest.mark.parametrize("seed", range(5))
 def test_random_vocabularies_and_hard_texts_get_the_librarys_ids(monkeypatch, kind, seed):
@@ -108,6 +109,7 @@ def test_the_running_comparison_guards_it(monkeypatch):
         encoder.encode(["cab bac"])
 
 
+@pytest.mark.slow
 def test_scores_keep_their_last_bit_since_it_decides_between_equal_paths():
     pick = random.Random(0)
     runs = ["-" * length for length in range(1, 60)]

@@ -96,6 +96,7 @@ def unsaveable(run):
     loop.train(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("train", "message"),
     [

@@ -25,6 +25,7 @@ def watched(tmp_path_factory):
     return folder / "run", blocks, tokenizer, notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [1, 3, 6])
 def test_it_gives_the_text_that_the_model_got(step, watched, capsys):
     out, blocks, tokenizer, _ = watched

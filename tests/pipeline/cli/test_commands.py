@@ -27,6 +27,7 @@ def evaluated(capsys, *words):
     return json.loads(capsys.readouterr().out)["eval/loss"]
 
 
+@pytest.mark.slow
 def test_eval_takes_an_export_with_the_settings_of_its_run(tmp_path, capsys):
     result = run(out := tmp_path / "run", checkpoint__pin=[3], eval__every=3, eval__mask_rate=0.3)
     assert command("export", out, "--step=3") == 0
@@ -49,6 +50,7 @@ def test_eval_takes_an_export_with_the_settings_of_its_run(tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_eval_takes_an_average_and_an_adapter(tmp_path, capsys, pretrained):
     base = {"model__type": None, "model__config": {}, "model__name": str(pretrained("bert"))}
     result = run(out := tmp_path / "run", **base, model__lora__rank=2, optim__lr=3e-2, checkpoint__every=3)

@@ -56,6 +56,7 @@ def test_finished_runs_are_ranked_and_only_differences_are_shown(alone, uninterr
     assert by_accuracy[0]["value"] > by_accuracy[1]["value"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings, reason",
     [
@@ -82,6 +83,7 @@ def test_another_tokenizer_is_not_ranked_and_a_limit_that_no_run_reaches_is(unin
     assert [each["rank"] for each in compared(capsys, *roomy)["runs"]] == [1, 1]
 
 
+@pytest.mark.slow
 def test_runs_on_other_text_are_ranked_by_a_set_that_they_share(tmp_path, capsys):
     for name in ("a", "b"):
         (tmp_path / f"{name}.jsonl").write_text("".join(f'{{"text": "the {name} {n} of it"}}\n' for n in range(200)))

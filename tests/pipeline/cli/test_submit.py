@@ -66,6 +66,7 @@ def test_it_prints_the_estimate_and_warns_as_a_run_would(tmp_path, capsys):
     assert "#SBATCH --mem=30G\n" in output.out  # twice the allowance for four processes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "option, expected",
     [

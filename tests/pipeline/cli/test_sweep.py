@@ -11,6 +11,8 @@ from pipeline.checkpoints.folder import RunFolder
 from pipeline.config.sweeps import load_sweep, split_values
 from tests.helpers import command, files, flags, same_weights, tiny
 
+pytestmark = pytest.mark.slow
+
 HOOKS = """
 import os, signal
 

@@ -78,6 +78,7 @@ def test_paths_take_environment_variables_and_a_saved_config_loads_unchanged(mon
     assert load(parse_yaml(to_yaml(as_tree(config, escape=True)), "saved")) == config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("word", "expected"), [("--help", "--train.batch_size"), ("--train.step=1", "train.steps")])
 def test_help_and_a_misspelt_key_need_no_torch(word, expected):
     answer = subprocess.run(

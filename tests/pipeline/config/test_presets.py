@@ -40,6 +40,7 @@ def test_every_preset_learns_at_reduced_size(tmp_path, name, pair, capfd):
     assert after < before and all(map(math.isfinite, column(tmp_path / "run")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "family", "millions"),
     [
@@ -92,6 +93,7 @@ def test_init_copies_every_preset(tmp_path, name):
     assert (copy.data, copy.optim, copy.phases) == (preset.data, preset.optim, preset.phases)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["bert-base", "llama-tiny", "t5-small"],

@@ -129,6 +129,7 @@ def first_moment(optimizer, holdings):
 LAYOUTS = st.tuples(st.lists(st.integers(0, 2000), max_size=3), st.integers(0, 300))
 
 
+@pytest.mark.slow
 @given(st.integers(1, 2000), LAYOUTS, LAYOUTS)
 def test_8_bit_state_survives_any_change_of_partitions(tmp_path_factory, size, before, after):
     folder, gradient = tmp_path_factory.mktemp("pieces"), torch.randn(size, generator=torch.manual_seed(size))

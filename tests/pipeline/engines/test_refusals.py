@@ -19,6 +19,7 @@ DROPS_LAYERS = {"model__config": SHAPE | {"ffn_dim": 32, "word_embed_proj_dim": 
 EXPERTS = {"model__config": {"d_model": 8, "d_ff": 8, "num_heads": 1, "d_kv": 8}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "settings", "message"),
     [

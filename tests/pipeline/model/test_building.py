@@ -31,6 +31,7 @@ def continuing(folder, **settings):
     return {"model__type": None, "model__config": {}, "model__name": str(folder)} | settings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_a_new_model_takes_its_sizes_from_the_corpus_and_exports_as_stock(tmp_path, model):
     result = run(tmp_path, model, train__steps=2)
@@ -66,6 +67,7 @@ def test_a_causal_bert_cannot_see_ahead(tmp_path):
     assert torch.allclose(first[:2], second[:2], atol=1e-7) and not torch.allclose(first[2], second[2])
 
 
+@pytest.mark.slow
 def test_continuing_starts_from_the_weights_and_from_scratch_does_not(tmp_path, base):
     for name, scratch in (("continued", False), ("scratch", True)):
         run(tmp_path / name, **continuing(base, model__from_scratch=scratch))
@@ -105,6 +107,7 @@ def test_a_missing_head_is_warned_of(tmp_path, base, capsys):
     assert "has no language-model head" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_fast_head_that_disagrees_is_turned_off_or_refused(tmp_path, monkeypatch, capsys):
     run(tmp_path / "right", "gemma2")
     assert "fast head on" in capsys.readouterr().err
@@ -121,6 +124,7 @@ def test_a_fast_head_that_disagrees_is_turned_off_or_refused(tmp_path, monkeypat
         )
 
 
+@pytest.mark.slow
 def test_compile_auto_skips_short_runs_and_a_missing_compiler_is_named(tmp_path, monkeypatch, capsys):
     run(tmp_path / "short", train__compile="auto")
     assert "compile off" in capsys.readouterr().err
@@ -132,6 +136,7 @@ def test_compile_auto_skips_short_runs_and_a_missing_compiler_is_named(tmp_path,
     assert "train.compile is off: no C++ compiler" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_compiler_that_is_there_but_broken_turns_auto_off(tmp_path, monkeypatch, capsys):
     def broken(graph, inputs):
         raise RuntimeError("Python.h: No such file or directory")
@@ -142,6 +147,7 @@ def test_a_compiler_that_is_there_but_broken_turns_auto_off(tmp_path, monkeypatc
     assert "train.compile is off: it could not be checked" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_compile_loss_leaves_the_blocks_alone_and_cuda_graphs_need_cuda(tmp_path, monkeypatch, capsys):
     graphs = []
     monkeypatch.setattr("pipeline.model.scorer.COMPILE_BACKEND", lambda graph, _: graphs.append(graph.code) or graph)
@@ -154,6 +160,7 @@ def test_compile_loss_leaves_the_blocks_alone_and_cuda_graphs_need_cuda(tmp_path
         run(tmp_path / "graphs", train__compile="cuda_graphs")
 
 
+@pytest.mark.slow
 def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, base, text, capsys):
     train_tokenizer(text, out=tmp_path / "other", vocab_size=400)
     foreign = prepare(text, tokenizer=tmp_path / "other", out=tmp_path / "foreign", validation=0).path
@@ -248,6 +255,7 @@ class OwnModel(BertForMaskedLM):
 """
 
 
+@pytest.mark.slow
 def test_a_model_with_its_own_code_needs_trust_and_then_resumes_and_exports(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = run(tmp_path / "base").model

@@ -57,6 +57,7 @@ def corpus_with(folder, own):
     return str(prepare(folder / "notes.txt", tokenizer=own, out=folder / "corpus", validation=0).path)
 
 
+@pytest.mark.slow
 def test_a_sentence_encoder_comes_out_whole_even_if_it_is_gone_by_then(tmp_path, capsys):
     start = tmp_path / "start"
     before = saved(bert(tf.BertModel), start)
@@ -120,6 +121,7 @@ def test_layers_that_are_added_or_cut_away_are_named(tmp_path, capsys):
     assert not any(".layers.1." in name for name in weights(tmp_path / "flat"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [None, unchanged])
 def test_an_untied_head_survives_added_tokens_and_a_resume(tmp_path, transform):
     start = tmp_path / "start"
@@ -141,6 +143,7 @@ def test_an_untied_head_survives_added_tokens_and_a_resume(tmp_path, transform):
         assert json.loads((result.model / "config.json").read_text())["tie_word_embeddings"] is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_added_token", [False, True])
 def test_a_chat_model_keeps_its_template_end_token_and_generation_settings(tmp_path, has_added_token):
     chat = tokenizer(eos_token="<extra_id_7>" if has_added_token else "<|end|>")

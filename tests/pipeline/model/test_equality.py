@@ -121,6 +121,7 @@ def test_twenty_steps_match_trainer(tmp_path, model):
             torch.testing.assert_close(tensor, stock.state_dict()[name], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ISOLATING)
 @pytest.mark.parametrize("attention", ["auto", "eager"])
 def test_an_isolated_document_gets_the_logits_it_gets_alone(tmp_path, model, attention):
@@ -174,6 +175,7 @@ def test_an_odd_vocabulary_is_aligned_and_the_filler_gets_no_probability(monkeyp
     torch.testing.assert_close(*((each, torch.autograd.grad(each, inputs)) for each in (loss, expected)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["bert", "modernbert", "llama", "t5"])
 def test_gradient_checkpointing_keeps_fewer_activations(tmp_path, model):
     kept = [saved_bytes(assembled(tmp_path, model, train__gradient_checkpointing=on)[0]) for on in (True, False)]
@@ -193,6 +195,7 @@ def test_mixed_precision_is_in_force_with_fp32_weights_and_close_gradients(tmp_p
         assert (gradients[name] - parameter.grad).norm() < 0.05 * parameter.grad.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["bert", "modernbert", "gpt2", "llama", "t5"])
 def test_a_step_reads_from_the_device_once(tmp_path, monkeypatch, model):
     ours, _ = assembled(tmp_path, model, train__micro_batch_size=2)

@@ -46,6 +46,7 @@ def stock(kind, **settings):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, vocab_size=96, **MODELS[kind] | settings))
 
 
+@pytest.mark.slow
 def test_new_resumed_continued_and_given_models_run_the_same_code(tmp_path, monkeypatch):
     """A model with `use_kernels` fetches them once it is on a GPU."""
     marked = []

@@ -32,6 +32,7 @@ def step(model, loss_of):
     return loss, [parameter.grad for parameter in model.parameters()], counter.get_total_flops()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [

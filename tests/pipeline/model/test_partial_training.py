@@ -22,6 +22,8 @@ from tests.pipeline.engines.cases import assert_same_training, probed
 from tests.pipeline.model import adapting
 from tests.pipeline.tasks.finetuning import labelled
 
+pytestmark = pytest.mark.slow
+
 AUTO = {"bert": tf.AutoModelForMaskedLM, "modernbert": tf.AutoModelForMaskedLM, "t5": tf.AutoModelForSeq2SeqLM}
 LORA = {"model__lora__rank": 2}
 IDS = torch.arange(10, 34).view(2, 12)

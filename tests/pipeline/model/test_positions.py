@@ -22,6 +22,7 @@ def lengthened(folder, positions, **settings):
     return run(folder / "run", **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "gpt2", "bart"])
 def test_learned_positions_give_exactly_the_old_logits_on_the_old_length(tmp_path, kind):
     before = stock(kind, tmp_path / "start")
@@ -49,6 +50,7 @@ def test_roberta_trains_at_1024_and_its_export_takes_as_many(tmp_path):
     assert not torch.equal(table[-512:], table[-1024:-512])  # the copies have learnt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "modernbert"])
 def test_the_run_trains_with_the_rotary_positions_that_the_export_states(tmp_path, kind):
     old = stock(kind, tmp_path / "start").config.rope_parameters

@@ -33,6 +33,7 @@ def batch_for(name):
     return Collator(BLOCKS.tokenizer, FAMILIES.get(name, "causal"))([BLOCKS[row] for row in range(4)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_training_gives_the_stock_loss_and_gradients_without_logits(name):
     stock = stock_model(name, **({"output_router_logits": True} if name == "mixtral" else {}))
@@ -173,6 +174,7 @@ def test_the_collator_follows_torchs_seed_and_takes_the_objectives_settings():
         Collator(BLOCKS.tokenizer, "mlm", mlm_probability=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw", "muon", "adamw_8bit"])
 def test_an_optimizer_goes_on_exactly_from_its_state_dict(name):
     def stepped(model, optimizer):

@@ -14,6 +14,8 @@ from pipeline.model.transfer import RARER, Matching
 from tests.helpers import StopAt, column, command, flags, run, same_weights, tiny
 from tests.pipeline.model.adapting import TEXTS, TOKENIZER, continuing, corpus_of, logits, shuffled, stock
 
+pytestmark = pytest.mark.slow
+
 TRANSFER = {"model__vocabulary": "transfer"}
 STILL = {"optim__lr": 0, "train__steps": 1}
 PUBLISHED = {
@@ -199,7 +201,6 @@ def test_eval_takes_the_setting_too(tmp_path, reordered, capsys):
     assert losses[0] == pytest.approx(losses[1])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [

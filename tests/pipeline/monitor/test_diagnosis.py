@@ -35,11 +35,13 @@ class Slow:
         return {"input_ids": blocks, "labels": blocks}
 
 
+@pytest.mark.slow
 def test_waiting_for_data(tmp_path, capsys):
     run(tmp_path, "llama", train__steps=9, eval__max_blocks=1, objective__name=Slow())
     assert_said_once(tmp_path, capsys, "waiting", "waiting for data", "local disk")
 
 
+@pytest.mark.slow
 def test_under_filling(tmp_path, capsys):
     run(tmp_path, train__steps=12, train__batch_size=4, train__micro_batch_size=1)
     assert_said_once(tmp_path, capsys, "under-filling", "under-filling the device", "micro_batch_size from 1 towards 4")

@@ -62,6 +62,7 @@ def test_assigning_a_changed_copy_of_the_loop_takes_effect(monkeypatch):
     assert last > first + 0.05
 
 
+@pytest.mark.slow
 def test_sagemaker(tmp_path, monkeypatch):
     base, model_dir = run("base", train__steps=1).model, tmp_path / "opt ml" / "model"
     model_dir.mkdir(parents=True)

@@ -61,6 +61,7 @@ def hook(**methods):
     return type("Own", (), methods)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faulty", "message"),
     [

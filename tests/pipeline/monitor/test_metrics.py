@@ -150,6 +150,7 @@ def test_only_logged_steps_pay_and_predictions_only_when_asked(tmp_path, monkeyp
     assert len(column(tmp_path, "hits")) == 1
 
 
+@pytest.mark.slow
 def test_user_code_cannot_disturb_training(tmp_path):
     def meddle(view):
         torch.manual_seed(7)
@@ -173,6 +174,7 @@ def from_predictions(view):
     return {"eval/mean": view.losses.mean(), "ids": (first_ids.sum(), len(first_ids))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "llama", "t5"])
 def test_evaluation_metrics_do_not_depend_on_the_batch_size(tmp_path, capsys, name):
     found = []
@@ -190,6 +192,7 @@ def test_each_validation_set_has_its_own_keys(tmp_path):
         assert metrics[key] == metrics[f"eval/old/{own}"] == metrics[f"eval/corpus-v1/{own}"]
 
 
+@pytest.mark.slow
 def test_history_is_the_same_after_a_resume(tmp_path):
     settings = {"log__every": 3, "eval__every": 4, "log__metrics": [lambda view: {"own": view.losses.mean()}]}
     run(tmp_path / "whole", "llama", **settings)
@@ -201,6 +204,7 @@ def test_history_is_the_same_after_a_resume(tmp_path):
     assert (elapsed := column(tmp_path / "broken", "perf/elapsed_s")) == sorted(elapsed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "message"),
     [

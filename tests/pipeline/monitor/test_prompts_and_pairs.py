@@ -16,6 +16,8 @@ from tests.pipeline.engines.cases import BRIEF, ENGINES
 from tests.pipeline.monitor import stock
 from tests.pipeline.monitor.support import wandb_records
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x> [MASK]"
 DROPOUT = {"model__config": MODELS["bert"] | {"hidden_dropout_prob": 0.2}}
 
@@ -81,7 +83,6 @@ def test_training_is_the_same_and_each_evaluation_is_shown_once(tmp_path, alone)
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "kind"),
     [("ddp", "bert"), ("fsdp", "llama"), ("fsdp", "t5"), ("zero2", "llama"), ("zero3", "bert"), ("zero3", "llama")],
@@ -103,7 +104,6 @@ def test_under_every_engine(pair, tmp_path, engine, kind):
         assert result.metrics["eval/pairs/accuracy"] == stock.plain_accuracy(trained.model, 32)
 
 
-@pytest.mark.slow
 def test_completions_reach_both_trackers_as_text(tmp_path, capsys, monkeypatch):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "staging"))

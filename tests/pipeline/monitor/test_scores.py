@@ -46,6 +46,7 @@ def log_probs(capsys, *words):
     return [line["log_prob"] for line in printed(capsys, "score", *words)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*stock.MASKED, *stock.CAUSAL])
 def test_scores_equal_a_plain_loop(models, texts, capsys, kind):
     folder, model = models(kind)
@@ -56,6 +57,7 @@ def test_scores_equal_a_plain_loop(models, texts, capsys, kind):
     assert [line["log_prob"] for line in lines] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "window"), [("roberta", 47), ("gpt2", 48), ("llama", 8), ("bert", 9)])
 def test_a_long_text_is_scored_whole_in_windows(models, tmp_path, capsys, kind, window):
     folder, model = models(kind)
@@ -115,6 +117,7 @@ def test_pairs_in_any_format_and_in_small_chunks(models, tmp_path, capsys, monke
     assert total == f"accuracy {2 * sum(right) / 23:.4f} ({2 * sum(right)} of 23 pairs)"
 
 
+@pytest.mark.slow
 def test_a_run_its_export_and_its_checkpoint(tmp_path, texts, capsys):
     out = tmp_path / "run"
     run(out, "llama", hooks=[StopAt(2)], checkpoint__pin=[2])
@@ -171,6 +174,7 @@ def test_refusals_name_the_cause_and_leave_files_alone(models, tmp_path, texts, 
     assert out.read_text() == "earlier" and not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block_size", [4, 16, 48])
 def test_a_causal_evaluation_of_text_predicts_every_token_once(models, tmp_path, capsys, monkeypatch, block_size):
     monkeypatch.setattr("pipeline.run.trained_model.CPU_BATCH_TOKENS", 50)

@@ -61,6 +61,7 @@ def test_the_documented_sweep(tmp_path, monkeypatch):
     assert logged(records)[-1]["train/lr"] == 3e-4 and sweep["metric"]["name"] in logged(records)[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["start", "log", "finish"])
 def test_a_failing_tracker_is_reported_once_and_training_goes_on(tmp_path, monkeypatch, capsys, method):
     pytest.importorskip("tensorboard")
@@ -88,6 +89,7 @@ def test_a_tracker_that_is_not_installed_is_refused(tmp_path, monkeypatch):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "traced"), [(6, "3 to 4"), (1, "1 to 1")])
 def test_profiler_trace(tmp_path, capsys, steps, traced):
     run(tmp_path, train__steps=steps, log__profile_steps=2)

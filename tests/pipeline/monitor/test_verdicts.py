@@ -29,6 +29,7 @@ def lowest(out):
     return min((row["eval/loss"], row["step"]) for row in history(out) if "eval/loss" in row)
 
 
+@pytest.mark.slow
 def test_a_run_that_patience_ends_exports_its_best(tmp_path, capsys, learnt_by_heart):
     result = run(tmp_path, "llama", eval__patience=1, **learnt_by_heart)
     loss, step = lowest(tmp_path)
@@ -38,6 +39,7 @@ def test_a_run_that_patience_ends_exports_its_best(tmp_path, capsys, learnt_by_h
     assert f"is the model of step {step}" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_any_other_says_that_it_overfits_and_which_step_was_better(tmp_path, capsys, learnt_by_heart):
     result = run(tmp_path, "llama", **learnt_by_heart)
     said = capsys.readouterr().err
@@ -72,6 +74,7 @@ def test_what_counts_as_a_divergence(losses, targets, has_diverged):
     assert guard.has_diverged == has_diverged
 
 
+@pytest.mark.slow
 def test_a_decoder_that_does_not_learn_gets_no_advice_for_encoders(tmp_path):
     run(tmp_path, "llama", optim__lr=0, train__steps=80, train__batch_size=2, log__every=80)
     said = RunFolder(tmp_path).read()["diagnoses"]["stuck"]
@@ -103,6 +106,7 @@ def test_settings_that_do_not_mean_what_they_seem_to(tmp_path, capsys):
     assert "set optim.decay=3" in said and "the worst eval/accuracy counts as best" in said
 
 
+@pytest.mark.slow
 def test_a_branch_from_a_decayed_run_is_told_that_its_rate_jumps(tmp_path, capsys):
     parent = tmp_path / "parent"
     run(parent, optim__decay=4, checkpoint__pin=[2])

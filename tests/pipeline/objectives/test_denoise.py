@@ -66,6 +66,7 @@ def test_mbarts_decoder_starts_from_the_language_code():
     assert starts.tolist() == [english, english, finnish]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bart", "mbart"])
 @pytest.mark.parametrize("fast_head", [False, True])
 def test_auto_trains_with_the_stock_loss_and_gradient(tmp_path, kind, fast_head, capsys):
@@ -95,6 +96,7 @@ def test_speed_up_keeps_barts_own_bias():
     assert output.logits is None and output.loss.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_new_bart_resumes_exactly_and_generates_with_the_corpuss_ids(tmp_path):
     settings = {"model__config": BART | {"dropout": 0.1}, "train__steps": 3, "eval__max_blocks": 2}
     run(tmp_path / "whole", "bart", **settings)

@@ -103,6 +103,7 @@ def test_too_few_sentinels_are_refused_before_anything_is_written(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("collate", "loss", "message"),
     [

@@ -37,6 +37,7 @@ def test_text_that_was_split_into_words_keeps_them():
     assert np.flatnonzero(starts).tolist() == np.cumsum([0, *map(len, pieces[:-1])]).tolist()
 
 
+@pytest.mark.slow
 def test_a_started_run_and_its_branches_keep_their_sentinels(tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text("".join(f"Line {number} of the text.\n" for number in range(40)))
     corpus = prepare(tmp_path / "text.txt", tokenizer=ByT5Tokenizer(), out=tmp_path / "corpus", validation=0)

@@ -12,6 +12,7 @@ NORM = "bert.embeddings.LayerNorm.weight"
 ONE_STEP = {"train__steps": 1, "optim__warmup": 0, "optim__schedule": "constant", "eval__max_blocks": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw", "muon", "adamw_8bit", "adafactor"])
 def test_a_group_has_its_own_rate_and_the_first_match_counts(name, alone):
     start = weights(alone(**ONE_STEP, optim__lr=0))
@@ -33,6 +34,7 @@ def test_a_group_has_its_own_weight_decay_which_spares_norms(alone):
     assert torch.equal(grouped[NORM], plain[NORM]) and torch.equal(grouped[QUERY], plain[QUERY])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("groups", "message"),
     [

@@ -54,6 +54,7 @@ def test_the_updates_and_state_are_torchs_and_bf16_is_used_only_where_native(mon
         torch.testing.assert_close(state, expected_state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [BertConfig, ModernBertConfig])
 def test_a_step_at_base_size_takes_a_tenth_of_the_operations(config):
     with torch.device("meta"):

@@ -27,6 +27,7 @@ def test_schedules_give_transformers_rates(ours, theirs, options):
     assert [schedule.factor(done + 1) for done in range(50)] == pytest.approx([reference(done) for done in range(50)])
 
 
+@pytest.mark.slow
 def test_length_in_tokens_and_epochs_and_intervals_in_epochs(tmp_path):
     assert run(tmp_path / "tokens", train__steps=None, train__tokens=1000).step == math.ceil(1000 / (8 * 32))
     per_epoch = len(open_corpus(CORPUS).blocks("train", 32)) / 128
@@ -81,6 +82,7 @@ class Spoil:
         self.step, self.snapshots[view.step] = view.step + 1, self.weight.detach().clone()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "spike_factor"), [(math.nan, None), (1e3, 10)])
 def test_a_bad_step_is_skipped_counted_and_named(tmp_path, capsys, factor, spike_factor):
     run(tmp_path, train__steps=24, train__spike_factor=spike_factor, hooks=[spoil := Spoil({22}, factor)])
@@ -91,6 +93,7 @@ def test_a_bad_step_is_skipped_counted_and_named(tmp_path, capsys, factor, spike
     assert "Skipped step 22" in log and "training documents [" in log
 
 
+@pytest.mark.slow
 def test_too_many_bad_steps_stop_the_run_and_leave_it_resumable(tmp_path):
     run(tmp_path / "clean")
     with pytest.raises(UserError, match=r"step 5 after 3 skipped steps.*optim\.lr"):
@@ -107,6 +110,7 @@ def test_fp16_overflows_lower_the_scale_without_counting():
     assert guard.loss_scale == 2**13
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_optimizer_gets_an_unscaled_and_clipped_gradient(tmp_path, precision):
     norms = []
@@ -123,6 +127,7 @@ def test_the_optimizer_gets_an_unscaled_and_clipped_gradient(tmp_path, precision
     assert norms == pytest.approx([0.25, 0.25], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_loss_scale_survives_a_resume(tmp_path):
     run(tmp_path / "whole", train__precision="fp16", hooks=[Spoil({2}, math.inf)])
     run(tmp_path / "parts", train__precision="fp16", hooks=[Spoil({2}, math.inf), StopAt(3)])

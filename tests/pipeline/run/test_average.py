@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 from tests.helpers import CORPUS, command, run
 from tests.pipeline.model.test_partial_training import LORA, logits, starting_from, with_adapter
 
+pytestmark = pytest.mark.slow
+
 EACH_STEP = {"checkpoint__every": 1, "checkpoint__keep": 3, "train__steps": 5, "optim__schedule": "constant"}
 
 
@@ -69,7 +71,6 @@ def resident(key):
     return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's count of the peak")
 def test_an_average_takes_under_two_copies_of_the_weights(tmp_path):
     shape = {"n_embd": 256, "n_layer": 16, "n_head": 2}

@@ -49,6 +49,7 @@ def test_a_masked_share_far_from_the_rate_is_refused_or_warned_of(tmp_path, caps
     assert "Warning: 50.0% of the first blocks' tokens are masked" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_only_a_continued_model_that_knows_nothing_is_warned_of(tmp_path, capsys):
     model = tf.BertForMaskedLM(tf.BertConfig(vocab_size=len(TOKENIZER), **ENCODER))
     config = tiny(tmp_path / "random", train__steps=1, model__type=None, model__config={})
@@ -89,6 +90,7 @@ def test_a_model_that_could_not_be_exported_is_refused(tmp_path, monkeypatch):
     assert "Cannot export this llama model" in refusal(tmp_path, "llama")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -111,6 +113,7 @@ def test_the_checks_leave_the_model_as_it_was():
     assert not model.training and all(parameter.grad is None for parameter in model.parameters())
 
 
+@pytest.mark.slow
 def test_filler_rows_do_not_change_what_mbart_learns(tmp_path):
     sizes = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
     ids = {f"{role}_token_id": getattr(TOKENIZER, f"{role}_token_id") for role in ("pad", "bos", "eos")}

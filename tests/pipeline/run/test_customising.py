@@ -16,6 +16,8 @@ import pipeline
 from blocktrain import UserError
 from tests.helpers import CORPUS, MODELS, StopAt, column, command, history, run, same_weights, tiny, weights
 
+pytestmark = pytest.mark.slow
+
 PLUGINS = """
 import torch
 

@@ -18,6 +18,8 @@ from pipeline.run.memory import Memory
 from pipeline.tasks.pretraining import pretraining_task
 from tests.helpers import CORPUS, column, command, flags, load, run, tiny, weights
 
+pytestmark = pytest.mark.slow
+
 PHASES = [{"at": 3, "data": {"block_size": 128}, "train": {"batch_size": 4}}]
 LLAMA = ["llama-1b-fsdp", f"--data.path={CORPUS}", "--data.block_size=2048", "--model.config.vocab_size=32000"]
 
@@ -143,7 +145,6 @@ def test_a_plain_plan_does_not_build_a_model_that_cannot_fit(tmp_path, capsys, m
     assert "This model has 38," in message and "--nodes 2 --gpus a100:8" in message
 
 
-@pytest.mark.slow
 def test_a_billion_parameters_are_planned_in_under_a_gigabyte():
     peak = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     code = f"import sys; from pipeline.cli import main; main(sys.argv[1:]); {peak}"

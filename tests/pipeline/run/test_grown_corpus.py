@@ -1,9 +1,12 @@
+import pytest
+
 from data_prep import open_corpus, prepare
 from pipeline import pretrain
 from tests.helpers import CORPUS, results, run, same_weights
 from tests.pipeline.engines.cases import interrupted
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_the_corpus_that_it_began_with_and_a_branch_reads_the_grown_one(tmp_path, capsys):
     options = {"tokenizer": open_corpus(CORPUS).load_tokenizer(), "out": tmp_path / "notes", "validation": 0.2}
     prepare([f"Line {number} of the first text." for number in range(200)], **options)

@@ -20,6 +20,7 @@ def finished(tmp_path_factory):
     return out, run(out, data__path=None, data__sources=[{"path": str(CORPUS), "name": "a|`\n<b>"}])
 
 
+@pytest.mark.slow
 def test_the_card_states_the_facts_and_no_text_or_path(finished, tmp_path):
     out, first = finished
     card, corpus = ModelCard.load(out / "model" / "README.md"), open_corpus(CORPUS)

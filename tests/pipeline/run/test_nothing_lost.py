@@ -54,6 +54,7 @@ def as_released(out):
     (out / "model" / "README.md").write_text(RELEASE_CARD)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_old", [False, True])
 def test_a_longer_run_keeps_what_the_user_wrote(out, finished_once, is_old):
     model = out / "model"
@@ -167,6 +168,7 @@ class CountsModels:
         MODELS_SEEN.append(weakref.ref(view.model))
 
 
+@pytest.mark.slow
 def test_compare_frees_each_model_before_the_next_and_knows_the_home_folder(out, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HOME", str(tmp_path))
     shutil.copytree(out / "model", tmp_path / "twin")

@@ -28,6 +28,8 @@ from tests.helpers import (
 )
 from tests.pipeline.engines.cases import EVERY, assert_same_training, interrupted
 
+pytestmark = pytest.mark.slow
+
 EMBEDDINGS_FIRST = [{"match": "embed"}, {"match": ".", "lr_scale": 0}]
 FIRST = {
     "model__config": MODELS["bert"] | {"hidden_dropout_prob": 0.1, "max_position_embeddings": 64},
@@ -234,7 +236,6 @@ def test_a_file_and_a_flag_give_the_same_phases(tmp_path):
     assert flagged.phases[0]["data.sources"][0].path == "007"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero1", "zero2", "zero3", "zero2-offload"])
 def test_two_processes_go_through_phases_as_one_does(engine, recipe, pair, alone, tmp_path):
     # One pass a step at first, and then two.

@@ -17,6 +17,7 @@ from tests.helpers import column, command, files, flags, load, run, tiny, weight
 REMEDIES = r"(?s)1\. gradient checkpointing.*2\. 8-bit Adam.*3\. sharding"
 
 
+@pytest.mark.slow
 def test_the_plan_foretells_the_run_and_writes_nothing(tmp_path, capsys):
     out = tmp_path / "runs" / "first"
     assert command("plan", "--json", *flags(tiny(out, log__trackers=["wandb"], log__profile_steps=1))) == 0

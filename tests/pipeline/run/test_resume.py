@@ -83,6 +83,7 @@ def test_without_a_usable_checkpoint_it_never_starts_over(stopped, harm):
     assert files(stopped) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [True, False])
 def test_a_disk_that_fills_during_a_save_harms_nothing(stopped, whole, background):
     before, limits = files(stopped / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -109,6 +110,7 @@ def test_a_poisoned_state_is_never_saved(stopped):
     assert kept(stopped) == [4, 6]
 
 
+@pytest.mark.slow
 def test_settings_that_leave_the_mathematics_alone_are_applied(tmp_path, capsys):
     run(tmp_path / "whole")
     run(tmp_path / "run", hooks=[StopAt(2)])
@@ -122,6 +124,7 @@ def test_settings_that_leave_the_mathematics_alone_are_applied(tmp_path, capsys)
     assert column(tmp_path / "run") == pytest.approx([*expected[:3], expected[5]], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_continued_run_resumes_after_its_base_model_has_moved_or_gone(tmp_path, whole):
     base = shutil.copytree(whole / "model", tmp_path / "base")
     settings = {"model__type": None, "model__config": {}}
@@ -155,6 +158,7 @@ def test_other_settings_are_refused_by_name(stopped, tmp_path):
     assert files(stopped) == before
 
 
+@pytest.mark.slow
 def test_a_run_may_grow_until_its_rate_decays(stopped, tmp_path, whole, capsys):
     longer = OFTEN | {"train__steps": 15}
     run(stopped, **longer)
@@ -165,6 +169,7 @@ def test_a_run_may_grow_until_its_rate_decays(stopped, tmp_path, whole, capsys):
         run(whole, **longer)
 
 
+@pytest.mark.slow
 def test_a_branched_cool_down_equals_a_run_planned_that_way(tmp_path, whole):
     parent, settings = tmp_path / "parent", OFTEN | {"optim__warmup": 1}
     run(parent, **settings | {"train__steps": 12, "optim__schedule": "constant", "checkpoint__pin": [6]})
@@ -178,6 +183,7 @@ def test_a_branched_cool_down_equals_a_run_planned_that_way(tmp_path, whole):
     assert json.loads((tmp_path / "branch" / "run.json").read_text())["record"]["parent"]["step"] == 6
 
 
+@pytest.mark.slow
 def test_a_branch_may_change_the_mixture_but_not_the_model(stopped, tmp_path):
     sources = [{"path": str(CORPUS), "weight": 1, "name": "old"}, {"path": other_corpus(tmp_path), "weight": 3}]
     branch = OFTEN | {"train__branch_from": str(stopped), "data__path": None, "data__sources": sources}
@@ -189,6 +195,7 @@ def test_a_branch_may_change_the_mixture_but_not_the_model(stopped, tmp_path):
         run(tmp_path / "refused", optim__name="muon", **branch)
 
 
+@pytest.mark.slow
 def test_latest_best_and_pinned_survive_keep_1_and_each_exports(tmp_path, capsys):
     # The loss falls, so its maximum is at the first evaluation.
     settings = {"checkpoint__keep": 1, "checkpoint__pin": [5], "eval__every": 3, "eval__best_mode": "max"}
@@ -208,6 +215,7 @@ def test_checkpoints_by_minutes(tmp_path):
     assert kept(tmp_path) == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_early_stopping_counts_across_a_resume(tmp_path):
     settings = OFTEN | {"eval__every": 2, "eval__best_mode": "max", "eval__patience": 2}
     run(tmp_path, hooks=[StopAt(5)], **settings)
@@ -257,6 +265,7 @@ def test_a_branch_with_a_larger_batch_chooses_its_micro_batch_anew(stopped, tmp_
     assert "micro-batches of 32" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [True, False])
 def test_the_writer_runs_beside_training_and_its_thread_ends(tmp_path, monkeypatch, background):
     trained_on, overlapped, write = threading.Event(), [], saver.write_pieces
@@ -283,6 +292,7 @@ def test_the_writer_runs_beside_training_and_its_thread_ends(tmp_path, monkeypat
     torch.testing.assert_close(*saved, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_loss_of_its_run_file(tmp_path):
     class Delete:
         def on_step(self, view):

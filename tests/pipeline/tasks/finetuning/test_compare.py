@@ -45,6 +45,7 @@ def test_equal_models_are_rarely_told_apart_and_unequal_ones_mostly(gain, least,
     assert least <= detected <= most
 
 
+@pytest.mark.slow
 def test_one_lucky_example_is_no_difference_even_if_all_seeds_agree():
     expected = np.arange(30) % 2
     first, second = scores(expected, expected ^ (np.arange(30) < 5)), scores(expected, expected ^ (np.arange(30) < 4))

@@ -27,6 +27,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [*MAKERS, "text-to-text"])
 def test_rows_keep_their_order_and_give_the_runs_own_metrics(tmp_path, tuned, monkeypatch, capsys, task):
     monkeypatch.setattr(predictions, "STRETCH_ROWS", 5)

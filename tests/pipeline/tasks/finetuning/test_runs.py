@@ -13,6 +13,8 @@ from tests import helpers
 from tests.helpers import column, history, same_weights
 from tests.pipeline.tasks.finetuning.labelled import CUES, command, finetune, records, settings, task_files, write
 
+pytestmark = pytest.mark.slow
+
 KEEP = """
 import json, pathlib
 def keep(view):
@@ -41,7 +43,6 @@ def assert_pipeline_agrees(run, inputs, labels):
     return expected
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["roberta", "modernbert", "llama", "gpt2", "t5"])
 def test_a_pretrained_folder_learns_to_classify_and_is_ready_for_pipeline(tmp_path, pretrained, kind):
     held = records(21, seed=1)
@@ -84,7 +85,6 @@ def test_pairs_are_typed_and_truncated_as_pipeline_does(tmp_path, capsys):
     assert cut and f"train: 12 examples, {cut} ({cut / 12:.1%}) truncated to 12 tokens" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_text_to_text_generates_and_a_metric_gets_the_texts(tmp_path, pretrained):
     train, held = ([row | {"label": CUES[row["label"]] + " it"} for row in records(n, n)] for n in (48, 9))
     held[0]["label"] = "something else"
@@ -133,7 +133,6 @@ def test_defaults_evaluate_every_set_after_each_epoch(tmp_path, pretrained):
     assert command(run / "config.yaml") == 0, "the resolved config names the same run"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "dropout"), [("bert", "hidden_dropout_prob"), ("t5", "dropout_rate")])
 def test_a_resumed_run_is_bit_identical_even_without_its_base_model(tmp_path, pretrained, kind, dropout):
     model, changes = shutil.copytree(pretrained(kind), tmp_path / "base"), {"model__config": {dropout: 0.2}}

@@ -88,6 +88,7 @@ def test_a_broken_sequence_is_named_with_its_line(tmp_path, capsys, tags, line):
     assert notices.endswith(f"all the same: {tmp_path / 'a.conll'}, line {line}\n") if line else not notices
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.lists(st.lists(st.tuples(*[st.sampled_from(TAGS)] * 2), min_size=1, max_size=6), min_size=1, max_size=3))

@@ -26,6 +26,8 @@ from tests.pipeline.tasks.finetuning.labelled import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 NEW_TASKS = ["tokens", "regression", "multi-label"]
 SEEN = {}
 
@@ -59,7 +61,6 @@ def stock_example(task, row, tokenizer, label2id):
     return {**tokens, "labels": [-100 if word is None else label2id[row["tags"][word]] for word in firsts]}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("task", NEW_TASKS)
 def test_twenty_steps_match_trainers(tmp_path, monkeypatch, pretrained, task):
     monkeypatch.setitem(sys.modules, "recorder", SimpleNamespace(Recorder=Recorder))
@@ -163,7 +164,6 @@ def test_auto_stays_classification_and_names_the_likelier_task(tmp_path, pretrai
     assert status or "BertForSequenceClassification" in notices and "classification into" in notices  # noqa: RUF021
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("task", NEW_TASKS)
 def test_compare_gives_every_metric_an_interval(tmp_path, pretrained, capsys, task):
     flags = settings(tmp_path, "", model__name=None, train__steps=2, **task_files(tmp_path, task))
@@ -177,7 +177,6 @@ def test_compare_gives_every_metric_an_interval(tmp_path, pretrained, capsys, ta
         assert difference["low"] <= difference["mean"] <= difference["high"]
 
 
-@pytest.mark.slow
 def test_a_lengthened_tagger_trains_with_lora(tmp_path, pretrained):
     changes = task_files(tmp_path, "tokens") | {"model__positions": 100, "model__lora__rank": 2}
     changes |= {"model__lora__also_train": ["position_embeddings"]}
@@ -187,7 +186,6 @@ def test_a_lengthened_tagger_trains_with_lora(tmp_path, pretrained):
     assert command("predict", run, tmp_path / "b.jsonl", "--out", tmp_path / "out.csv") == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "metric"), [("tokens", "entity_f1"), ("regression", "spearman"), ("multi-label", "micro_f1")]
 )
