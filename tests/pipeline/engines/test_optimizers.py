@@ -28,6 +28,8 @@ from tests.pipeline.engines.cases import (
     zero,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def own_optimizer(groups, lr):
     return torch.optim.RMSprop(groups, lr=lr, momentum=0.5, eps=1e-4)
@@ -38,7 +40,6 @@ def state_elements(live):
     return sum(local(value).numel() for value in values)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "model"), [("muon", "llama"), ("adafactor", "t5"), (own_optimizer, "gpt2")])
 def test_optimizers_that_need_whole_tensors(pair, alone, tmp_path, name, model):
     settings, sizes = BRIEF | {"optim__name": name}, {}
@@ -71,7 +72,6 @@ def assert_only_hidden_matrices_are_8_bit(out):
     assert moments == {name: torch.uint8 if "_proj" in name else torch.float32 for name in moments}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_8_bit_adam_on_one_process(alone, tmp_path, tied):
     stopped_and_resumed(tmp_path, "llama", **eight_bit(tied))
@@ -81,7 +81,6 @@ def test_8_bit_adam_on_one_process(alone, tmp_path, tied):
     assert exact != column(tmp_path) == pytest.approx(exact, abs=2e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_8_bit_adam_under_each_engine(pair, alone, tmp_path, engine):
     pair(run, tmp_path / "whole", "llama", **ENGINES[engine], **eight_bit(), **HALF_WAY)
@@ -90,7 +89,6 @@ def test_8_bit_adam_under_each_engine(pair, alone, tmp_path, engine):
     assert column(tmp_path / "whole") == pytest.approx(column(alone("llama", **eight_bit())), abs=2e-3)
 
 
-@pytest.mark.slow
 def test_8_bit_state_moves_between_its_libraries(pair, alone, tmp_path):
     settings = eight_bit() | {"train__steps": 8}
     pair(interrupted, 2, tmp_path, "llama", **FSDP, **settings)
@@ -129,7 +127,6 @@ def first_moment(optimizer, holdings):
 LAYOUTS = st.tuples(st.lists(st.integers(0, 2000), max_size=3), st.integers(0, 300))
 
 
-@pytest.mark.slow
 @given(st.integers(1, 2000), LAYOUTS, LAYOUTS)
 def test_8_bit_state_survives_any_change_of_partitions(tmp_path_factory, size, before, after):
     folder, gradient = tmp_path_factory.mktemp("pieces"), torch.randn(size, generator=torch.manual_seed(size))

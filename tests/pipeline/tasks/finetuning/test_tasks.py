@@ -94,7 +94,7 @@ def trained(tmp_path, model, task, **changes):
     return run, MAKERS[task](12, 1), json.loads((run / "run.json").read_text())["results"]
 
 
-@pytest.mark.parametrize("kind", ["bert", *(pytest.param(k, marks=pytest.mark.slow) for k in ("llama", "t5"))])
+@pytest.mark.parametrize("kind", ["bert", "llama", "t5"])
 def test_a_tagger_learns_and_is_ready_for_pipeline(tmp_path, pretrained, kind):
     run, held, results = trained(tmp_path, pretrained(kind), "tokens")
     tag = hf.pipeline("token-classification", run / "model", ignore_labels=[])
