@@ -15,7 +15,7 @@ from pipeline.config import PretrainConfig
 from pipeline.config.loader import load_config
 from pipeline.data.batches import Layout
 from pipeline.data.order import EXTENT_TOKENS, Stretch
-from pipeline.tasks.pretraining import pretraining_task
+from pipeline.pretraining.task import pretraining_task
 
 # The kind of model, and the settings of the objective and data sections.
 CASES = {

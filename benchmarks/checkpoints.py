@@ -11,14 +11,14 @@ from typing import Any
 from benchmarks.cases import CASES, toy
 from benchmarks.kills import CORPUS
 from benchmarks.results import report
-from pipeline import pretrain
-from pipeline.checkpoints.folder import RunFolder
+from blocktrain import pretrain
 from pipeline.config import PretrainConfig
 from pipeline.config.loader import load_config
 from pipeline.launch.processes import Processes
-from pipeline.run.startup import start_up
-from pipeline.run.training import Training
+from pipeline.runs.folder import RunFolder
 from pipeline.system.signals import Stop
+from pipeline.training.run import Training
+from pipeline.training.startup import start_up
 
 EARLY, LATE = 1, 10**7
 

@@ -25,9 +25,9 @@ import transformers as hf
 from benchmarks.peers import DEVICE
 from benchmarks.results import CORES, report
 from pipeline.cli import finetune as cli
-from pipeline.monitor.example_scores import Scores
+from pipeline.experiments.model_comparison import paired_differences
+from pipeline.finetuning.example_scores import Scores
 from pipeline.system.hardware import choose_precision
-from pipeline.tasks.finetuning.comparison import paired_differences
 
 
 class Case(NamedTuple):

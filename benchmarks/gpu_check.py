@@ -30,7 +30,7 @@ from benchmarks.cases import GPU_CASES
 from benchmarks.kills import CORPUS
 from benchmarks.peers import DEVICE, best_flags, make_trainer
 from blocktrain import open_corpus, pretrain, speed_up
-from pipeline.model.attention import uses_flex
+from pipeline.model.fast.attention import uses_flex
 from pipeline.system.hardware import device_name, has_native_bf16
 
 ON_GPU = DEVICE.type == "cuda"

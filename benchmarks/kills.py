@@ -33,7 +33,7 @@ DOING = {"start-up": 0, "step": 1, "evaluation": 2}
 STEPS = 40
 doing: Any = None
 
-PRELOADED = ["pipeline.run.lifecycle", "pipeline.tasks.pretraining", "transformers.modeling_utils", "deepspeed"]
+PRELOADED = ["pipeline.training.lifecycle", "pipeline.pretraining.task", "transformers.modeling_utils", "deepspeed"]
 
 
 class Announce:

@@ -13,15 +13,15 @@ from transformers import DataCollatorForLanguageModeling, PreTrainedModel, Train
 
 from benchmarks.pacing import Pacer
 from benchmarks.peers import best_flags, make_trainer
+from blocktrain import pretrain
 from data_prep import Corpus, open_corpus, prepare, train_tokenizer
-from pipeline import pretrain
 from pipeline.config import PretrainConfig
 from pipeline.config.families import FAMILIES
 from pipeline.config.files import read_config_file
 from pipeline.config.loader import load_config
 from pipeline.model.architecture import auto_class
 from pipeline.model.build import build_model
-from pipeline.tasks.pretraining import pretraining_task
+from pipeline.pretraining.task import pretraining_task
 
 PRESETS = {"mlm": "modernbert-tiny", "causal": "llama-tiny"}
 BLOCK_SIZE = 64

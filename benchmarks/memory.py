@@ -52,10 +52,10 @@ def measure(settings: dict[str, Any], out: str) -> dict[str, Any]:
     """In a process of its own, since a peak cannot be reset."""
     import torch
 
-    from pipeline import pretrain
+    from blocktrain import pretrain
     from pipeline.config import PretrainConfig
     from pipeline.config.loader import load_config
-    from pipeline.run.dry_runs import plan_elsewhere
+    from pipeline.experiments.dry_runs import plan_elsewhere
     from pipeline.system.hardware import peak_memory
 
     shared = {"out": out, "data.path": str(CORPUS), "train.steps": STEPS, "train.compile": False, "eval.max_blocks": 1}

@@ -18,11 +18,11 @@ import psutil
 from benchmarks.cases import CASES, toy
 from benchmarks.results import report
 from benchmarks.speed import make_corpus
-from pipeline import pretrain
+from blocktrain import pretrain
 from pipeline.config import LogConfig, PretrainConfig
 from pipeline.config.loader import load_config
+from pipeline.experiments.dry_runs import plan
 from pipeline.monitor.monitor import Monitor
-from pipeline.run.dry_runs import plan
 
 WARM_UP_STEPS = 3
 

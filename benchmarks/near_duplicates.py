@@ -24,8 +24,8 @@ SHORT_WORDS = 30
 
 
 def prep(inputs, out, tokenizer):
-    from data_prep.preparing import Preparation
-    from data_prep.settings import Settings
+    from data_prep.building.preparing import Preparation
+    from data_prep.building.settings import Settings
 
     preparation = Preparation(inputs, tokenizer, out, Settings(near_duplicates=0.8))
     preparation.encoder.encode(["Building the back end is start-up."])

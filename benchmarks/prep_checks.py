@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from data_prep import blocks, store
+from data_prep.corpus import blocks, store
 
 SHARDS = 300
 SHARD_TOKENS = 500_000

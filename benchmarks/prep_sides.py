@@ -14,8 +14,8 @@ BLOCK_SIZE = 512
 
 
 def prep(name, workers, inputs, out):
-    from data_prep.preparing import Preparation
-    from data_prep.settings import Settings
+    from data_prep.building.preparing import Preparation
+    from data_prep.building.settings import Settings
 
     preparation = Preparation(inputs, name, out, Settings(block_size=BLOCK_SIZE))
     print(preparation.encoder.name, file=sys.stderr)  # which builds the back end: the rest of loading the tokenizer

@@ -29,16 +29,16 @@ from torch.nn import functional
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.tokenization_auto import MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
 
+from blocktrain import UserError, pretrain
 from data_prep import open_corpus
-from pipeline import UserError, pretrain
 from pipeline.config import ModelConfig, PretrainConfig
 from pipeline.config.families import FAMILIES
 from pipeline.config.loader import load_config
 from pipeline.data.order import Stretch
 from pipeline.model.architecture import auto_class, fit_to_corpus, load_architecture, text_part
+from pipeline.model.fast.self_check import small_settings
 from pipeline.model.scorer import balancing_weight, shifted
-from pipeline.model.self_check import small_settings
-from pipeline.tasks.pretraining import pretraining_task
+from pipeline.pretraining.task import pretraining_task
 
 CORPUS = Path(__file__).parent.parent / "tests" / "fixtures" / "corpus-v1"
 TOKENIZER = open_corpus(CORPUS).load_tokenizer()

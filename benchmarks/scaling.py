@@ -19,7 +19,7 @@ import torch
 from benchmarks.cases import CASES, Case, toy
 from benchmarks.results import report
 from benchmarks.speed import make_corpus
-from pipeline import pretrain
+from blocktrain import pretrain
 from pipeline.launch.local import on_every_process
 from pipeline.system.parameters import embedding_weights, local, parameter_count
 

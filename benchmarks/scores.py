@@ -24,8 +24,8 @@ import torch
 from benchmarks.results import report
 from pipeline import cli
 from pipeline.config import ModelConfig
+from pipeline.inference.trained_model import load_trained
 from pipeline.model.likelihood import TextScorer
-from pipeline.run.trained_model import load_trained
 
 FIELDS = ("sentence_good", "sentence_bad")
 BERT = "google-bert/bert-base-cased"

@@ -22,7 +22,7 @@ from benchmarks.pacing import Contestant
 from benchmarks.peers import DEVICE
 from benchmarks.results import report
 from data_prep import Corpus, prepare, train_tokenizer
-from pipeline.cli.demo import write_standard_library
+from pipeline.cli.pretrain.demo import write_standard_library
 from pipeline.config import ModelConfig, ObjectiveConfig
 from pipeline.config.families import FAMILIES
 from pipeline.model.architecture import fit_to_corpus, load_architecture, skeleton

@@ -11,7 +11,7 @@ COMPILE_MODES = {"pretrain-eager": False, "pretrain-loss": "loss", "pretrain-cud
 
 
 def run_pretrain(folder: Path, case: dict, side: str) -> None:
-    from pipeline import pretrain
+    from blocktrain import pretrain
 
     class Paced(Pacer):
         def on_step(self, _: object) -> None:

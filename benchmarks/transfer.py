@@ -17,8 +17,8 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from benchmarks.results import report
+from blocktrain import pretrain
 from data_prep import prepare, train_tokenizer
-from pipeline import pretrain
 from pipeline.config import ModelConfig
 from pipeline.model.inputs import fit_inputs
 

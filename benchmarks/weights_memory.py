@@ -14,8 +14,9 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 from benchmarks.results import report
+from blocktrain import pretrain
 from data_prep import prepare
-from pipeline import cli, loop, pretrain
+from pipeline import cli, loop
 from pipeline.interface import Run
 
 TEXT = Path(__file__).parent.parent / "docs"

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from pipeline import cli, pretrain
+from blocktrain import pretrain
+from pipeline import cli
 from pipeline.config import PretrainConfig
 from pipeline.config.loader import load_config
 

@@ -15,9 +15,9 @@ from pipeline.cli import finetune
 from pipeline.config import PretrainConfig, loader
 from pipeline.config.files import parse_yaml
 from tests.helpers import ENCODER, command
+from tests.pipeline.finetuning.labelled import graded, records, tagged, write
 from tests.pipeline.model.adapting import TEXTS, TOKENIZER, stock
 from tests.pipeline.monitor.support import examples
-from tests.pipeline.tasks.finetuning.labelled import graded, records, tagged, write
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent

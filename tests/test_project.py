@@ -9,8 +9,8 @@ import pytest
 from benchmarks import results
 from pipeline.config import PretrainConfig
 from pipeline.config.files import parse_yaml, presets
-from pipeline.config.finetuning import FinetuneConfig
 from pipeline.config.loader import flat_settings, leaves
+from pipeline.finetuning.settings import FinetuneConfig
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

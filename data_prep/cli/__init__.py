@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 
 from data_prep.cli import inspect, prepare, tokenizer
-from data_prep.console import notice
-from data_prep.errors import exit_on_user_error
+from data_prep.common.errors import exit_on_user_error
+from data_prep.common.notices import log
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -18,5 +18,5 @@ def main(argv: Sequence[str] | None = None) -> None:
             else:
                 prepare.main(arguments)
         except KeyboardInterrupt:
-            notice("Interrupted." if subcommand else "Interrupted. Run the same command again to continue.")
+            log.info("Interrupted." if subcommand else "Interrupted. Run the same command again to continue.")
             raise SystemExit(130) from None

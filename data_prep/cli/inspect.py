@@ -5,13 +5,13 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from data_prep import store
+from data_prep.building.counts import describe
+from data_prep.cli.composition import composition, describe_composition
 from data_prep.cli.shared import show
-from data_prep.composition import composition, describe_composition
-from data_prep.console import notice
-from data_prep.corpus import Corpus, open_corpus
-from data_prep.counts import describe
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from data_prep.corpus import store
+from data_prep.corpus.reader import Corpus, open_corpus
 
 
 def main(arguments: list[str]) -> None:
@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
     corpus = open_corpus(options.corpus)
     if options.verify:
         store.verify(corpus.path)
-        notice("Every shard matches its checksum.")
+        log.info("Every shard matches its checksum.")
     if options.document is not None:
         _show_document(corpus, options.split or "train", options.document, options.json)
         return

@@ -2,14 +2,14 @@
 
 import re
 
+from data_prep.building.counts import describe
+from data_prep.building.importing import decoded_sample
+from data_prep.building.preparing import Preparation
+from data_prep.building.settings import Settings
+from data_prep.building.sharding import Task
 from data_prep.cli.shared import add_text_flags, as_paths, input_parser, show
-from data_prep.counts import describe
-from data_prep.errors import UserError
-from data_prep.importing import decoded_sample
-from data_prep.preparing import Preparation
-from data_prep.settings import Settings
-from data_prep.sharding import Task
-from data_prep.version import VERSION
+from data_prep.common.errors import UserError
+from data_prep.common.version import VERSION
 
 
 def main(arguments: list[str]) -> None:

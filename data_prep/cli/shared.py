@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from data_prep.settings import ERROR_POLICIES, NORMAL_FORMS
+from data_prep.building.settings import ERROR_POLICIES, NORMAL_FORMS
 from data_prep.sources.record import FORMATS, TEXT_UNITS
 
 

@@ -1,8 +1,8 @@
 """`prep tokenizer`"""
 
+from data_prep.building.vocabulary import train_tokenizer
 from data_prep.cli.shared import add_text_flags, as_paths, input_parser
 from data_prep.tokenizing.training import KINDS, STYLES
-from data_prep.vocabulary import train_tokenizer
 
 
 def main(arguments: list[str]) -> None:

@@ -8,11 +8,11 @@ from itertools import chain, islice
 import numpy as np
 import xxhash
 
-from data_prep.console import notice
+from data_prep.building.documents import SAMPLE_RECORDS, Document, source_name
+from data_prep.building.settings import Settings
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
 from data_prep.copies.words import BATCH_CHARS, Words, batched
-from data_prep.documents import SAMPLE_RECORDS, Document, source_name
-from data_prep.errors import UserError
-from data_prep.settings import Settings
 from data_prep.sources import fields
 from data_prep.sources.discovery import Source, discover
 from data_prep.sources.plain_text import PlainText
@@ -31,7 +31,7 @@ class Exclusion:
         options = ReadOptions(encoding=settings.encoding)
         found = discover(settings.exclude, options)
         for path, why in found.skipped.items():
-            notice(f"--exclude skips {path}: {why}.")
+            log.info(f"--exclude skips {path}: {why}.")
         self._reasons = [f"excluded by {source_name(source)}" for source in found.sources]
         try:
             runs = [_runs(source, options, settings.text_fields) for source in found.sources]
@@ -97,8 +97,8 @@ def _runs(source: Source, options: ReadOptions, named: Sequence[str]) -> tuple[n
     if not lengths:
         raise UserError(f"--exclude {source_name(source)} holds no words. Check the file.")
     if short:
-        notice(
-            f"Warning: --exclude has {len(short):,} texts of under {SHORT_WORDS} words, the first at {short[0]}. "
+        log.warning(
+            f"--exclude has {len(short):,} texts of under {SHORT_WORDS} words, the first at {short[0]}. "
             "Each drops every document that contains it."
         )
     return np.concatenate(hashes), lengths
@@ -110,7 +110,7 @@ def _texts(source: Source, options: ReadOptions, named: Sequence[str]) -> Iterat
     head = list(islice(records, SAMPLE_RECORDS))
     names = _text_fields(sample, named) if (sample := [record for record in head if not record.problem]) else ["text"]
     if names != ["text"]:
-        notice(f"--exclude reads these fields of {source_name(source)}: {', '.join(filter(fields.is_name, names))}.")
+        log.info(f"--exclude reads these fields of {source_name(source)}: {', '.join(filter(fields.is_name, names))}.")
     for record in chain(head, records):
         # Where a record has none of them, or cannot be read, value_of says so: a missed text would go unnoticed.
         for name in [name for name in names if fields.lookup(record.fields, name) is not fields.MISSING] or names:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from data_prep.blocks import Stream
 from data_prep.copies.minhash import near_copies
+from data_prep.corpus.blocks import Stream
 
 SAMPLE = 100  # validation documents
 SEARCHED_TOKENS = 1 << 30  # of a larger training split, an even sample of about this size is searched

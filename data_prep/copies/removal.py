@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from data_prep import store
+from data_prep.building.settings import Settings
+from data_prep.building.workspace import Workspace
 from data_prep.copies.search import KEPT, REASONS, read_rows, row_type
-from data_prep.settings import Settings
-from data_prep.workspace import Workspace
+from data_prep.corpus import store
 
 
 def remove_copies(

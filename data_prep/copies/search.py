@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.console import progress
+from data_prep.building.settings import Settings
+from data_prep.common.notices import progress
 from data_prep.copies import minhash
-from data_prep.settings import Settings
 
 KEPT, DUPLICATE, NEAR_DUPLICATE, IN_VALIDATION, IN_TRAINING = range(5)
 REASONS = (None, "duplicate", "near duplicate", "also in validation", "also in training")

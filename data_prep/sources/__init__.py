@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from data_prep.console import notice
+from data_prep.common.notices import log
 from data_prep.sources.discovery import Inputs, discover
 from data_prep.sources.record import BadRecord, ReadOptions, Record
 
@@ -12,7 +12,7 @@ def read_records(inputs: Inputs, options: ReadOptions | None = None) -> Iterator
     options = options or ReadOptions()
     found = discover(inputs, options)
     for path, why in found.skipped.items():
-        notice(f"Skipped {path}: {why}.")
+        log.info(f"Skipped {path}: {why}.")
     for source in found.sources:
         for record in source.records(options, lambda _: None):
             if record.problem:

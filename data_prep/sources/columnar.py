@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from data_prep.errors import UserError, brief
+from data_prep.common.errors import UserError, brief
 from data_prep.sources.decoding import byte_chunks, is_compressed
 from data_prep.sources.record import Advance, ReadOptions, Record
 

@@ -18,7 +18,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from data_prep.sources.record import MAX_RECORD_CHARS, Advance
 
 CHUNK_BYTES = 1 << 18

@@ -13,14 +13,14 @@ from typing import Any
 
 import xxhash
 
-from data_prep.console import notice
-from data_prep.durable import user_path
-from data_prep.errors import UserError
+from data_prep.common.durable import user_path
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from data_prep.corpus.store import TOKEN_COUNTS, UNFINISHED
 from data_prep.sources import columnar, fields, json_files, plain_text, tables, token_files
 from data_prep.sources.decoding import BOM, SUFFIXES, first_bytes, is_binary
 from data_prep.sources.layout import SAMPLE_LINES, find_layout
 from data_prep.sources.record import TOKEN_FORMATS, Advance, ReadOptions, Record
-from data_prep.store import TOKEN_COUNTS, UNFINISHED
 
 _EXTENSIONS = {
     **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst"], "text"),
@@ -211,7 +211,7 @@ def _are_documents(items: list[Any]) -> bool:
     for number, item in enumerate(items, 1):
         if isinstance(item, os.PathLike) or (isinstance(item, str) and os.path.isfile(item)):  # noqa: PTH113
             raise UserError(f"Item {number} of the inputs is a file, and others read as texts. {_AS_DICTS}")
-    notice(f"The {len(items):,} strings name no files, so each is read as a document.")
+    log.info(f"The {len(items):,} strings name no files, so each is read as a document.")
     return True
 
 

@@ -6,7 +6,7 @@ from numbers import Number
 from statistics import fmean
 from typing import Any
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from data_prep.sources.decoding import find_bad_character
 from data_prep.sources.record import MAX_RECORD_CHARS, TOO_LARGE, BadRecord, Record, TableRow
 

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from data_prep.sources.decoding import BOM, split_lines, text_chunks
 from data_prep.sources.fields import MISSING, is_name, is_prose, lookup
 from data_prep.sources.record import MAX_RECORD_CHARS, TOO_LARGE, Advance, ReadOptions, Record

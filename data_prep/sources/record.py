@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 
 MAX_RECORD_CHARS = 32_000_000
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARS:,} characters; split it"

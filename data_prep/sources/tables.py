@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from data_prep.sources.decoding import find_bad_character, line_blocks, text_chunks
 from data_prep.sources.layout import SAMPLE_LINES, Layout, csv_reader, find_layout, is_blank, names
 from data_prep.sources.record import MAX_RECORD_CHARS, TOO_LARGE, Advance, ReadOptions, Record, TableRow

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from data_prep.sources.record import MAX_RECORD_CHARS, Advance, ReadOptions, Record
 
 FIELD = "input_ids"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

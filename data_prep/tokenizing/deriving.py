@@ -8,8 +8,8 @@ import re
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from data_prep.console import progress
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
+from data_prep.common.notices import progress
 from data_prep.tokenizing.backends import built_from
 from data_prep.tokenizing.learning import BYTE_TOKEN, Vocabulary, learn
 

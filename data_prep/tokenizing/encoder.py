@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from data_prep.console import notice
-from data_prep.errors import UserError
-from data_prep.store import digest
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from data_prep.corpus.store import digest
 from data_prep.tokenizing import backends
 from data_prep.tokenizing.backends import PROBES, Backend, Encoded, attempt
 from data_prep.tokenizing.words import with_words
@@ -72,7 +72,7 @@ class Encoder:
             fast = attempt(with_words, definition, direct)
             added = ["".join(added)]  # a call costs milliseconds
         if fast and not _agrees(fast, direct, PROBES + added):
-            notice(f"Not using {name}: the ids differ from AutoTokenizer's for this tokenizer.")
+            log.info(f"Not using {name}: the ids differ from AutoTokenizer's for this tokenizer.")
             fast = None
         return _Backends("tokenizers", direct, decode, fast, name)
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from data_prep.console import notice
-from data_prep.durable import user_path, writing
-from data_prep.errors import UserError
-from data_prep.store import Framing, digest
+from data_prep.common.durable import user_path, writing
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from data_prep.corpus.store import Framing, digest
 from data_prep.tokenizing.backends import PROBES, attempt, definition_of
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ def _from_wordpiece_vocabulary(path: Path) -> Tokenizer:
         )
     is_cased = any(re.search("[A-Z]", token) for token in tokens if not re.fullmatch(r"\[.+\]|<.+>", token))
     if not is_cased:
-        notice(f"{path} has no capital letters, so text is lower-cased and loses its accents, as for uncased BERT.")
+        log.info(f"{path} has no capital letters, so text is lower-cased and loses its accents, as for uncased BERT.")
     return BertTokenizer(vocab={token: id for id, token in enumerate(tokens)}, do_lower_case=not is_cased)
 
 
@@ -192,7 +192,7 @@ class TokenizerSnapshot:
                 else:
                     save_tokenizer(tokenizer, folder)
             except _CannotBeLoaded as error:  # the ids are right, and serve a script that holds the tokenizer
-                notice(f"Warning: `pretrain` will refuse this corpus. {error}")
+                log.warning(f"`pretrain` will refuse this corpus. {error}")
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
             files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         if "tokenizer.json" in files:  # half of it is indentation

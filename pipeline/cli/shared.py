@@ -6,20 +6,21 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
-from data_prep.errors import exit_on_user_error
-from data_prep.version import VERSION
-from pipeline.checkpoints.folder import RunFolder
+from data_prep.common.errors import exit_on_user_error
+from data_prep.common.notices import log
+from data_prep.common.version import VERSION
 from pipeline.config import RunConfig
 from pipeline.config.loader import Config, config_from_arguments, parser_for
 from pipeline.launch.failures import WorkerError, ending_together, print_failure
 from pipeline.launch.ranks import own_place
 from pipeline.launch.slurm import adopt_srun_task
-from pipeline.monitor.history import as_figure, before_and_after
-from pipeline.run import train
-from pipeline.run.result import Result
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.history import as_figure, before_and_after
 from pipeline.system.imports import claim_process
-from pipeline.system.notices import figure, notify, report
+from pipeline.system.notices import figure, report
 from pipeline.system.signals import INTERRUPTED_STATUS, STOPPED_STATUS, exit_on_second_interrupt
+from pipeline.tasks import train
+from pipeline.training.result import Result
 
 
 @contextmanager
@@ -79,7 +80,7 @@ def train_and_report(config: RunConfig) -> Result:
         raise SystemExit(STOPPED_STATUS)
     for key, (before, after) in before_and_after(RunFolder(config.folder).read(), result.history).items():
         if before is not None:
-            notify(f"Before and after: {key} {figure(before)} -> {figure(after)}")
+            log.info(f"Before and after: {key} {figure(before)} -> {figure(after)}")
     report("\n".join([*metric_lines(result.metrics), f"model: {result.model}"]))
     return result
 

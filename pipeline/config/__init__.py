@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 
 Auto = Literal["auto"]
 Interval = int | Literal["epoch"]

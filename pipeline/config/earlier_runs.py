@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 
 CONFIG_FILE = "config.yaml"
 # In that file, these hold what `auto` chose, perhaps on another machine.

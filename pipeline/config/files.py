@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from data_prep.durable import user_path
-from data_prep.errors import UserError
+from data_prep.common.durable import user_path
+from data_prep.common.errors import UserError
 
 # Also with every alias written out: a few nested ones stand for billions of values.
 MOST_BYTES = 100_000

@@ -15,9 +15,9 @@ from typing import Any, TypeVar, cast, get_args, get_origin
 
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
-from data_prep.durable import user_path
-from data_prep.errors import UserError
-from data_prep.user_code import name_of
+from data_prep.common.durable import user_path
+from data_prep.common.errors import UserError
+from data_prep.common.user_code import name_of
 from pipeline.config import Plugin, RunConfig
 from pipeline.config.earlier_runs import CHOSEN, config_file_of, earlier_run, recorded_settings
 from pipeline.config.files import former_presets, parse_yaml, read_config_file

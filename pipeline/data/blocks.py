@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from data_prep import Corpus, open_corpus
-from data_prep.blocks import Blocks
+from data_prep.corpus.blocks import Blocks
 from pipeline.batch import Arrays, Tensors
 from pipeline.data.hashing import Purpose, mix
 from pipeline.data.order import Stretch

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from data_prep.errors import UserError
-from pipeline.checkpoints.tensors import Piece, TensorReader
+from data_prep.common.errors import UserError
 from pipeline.config import OptimConfig
 from pipeline.config.settled import Execution, Strategy
 from pipeline.engines import state
@@ -22,6 +21,7 @@ from pipeline.launch.processes import Processes
 from pipeline.model.scorer import Score, Scorer
 from pipeline.optim.groups import Rates, group_rules
 from pipeline.optim.optimizers import build_optimizer
+from pipeline.runs.tensors import Piece, TensorReader
 from pipeline.system.hardware import autocast
 from pipeline.system.notices import require_extra
 from pipeline.system.parameters import local

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.config import OptimConfig
 from pipeline.config.settled import Execution, Strategy
 from pipeline.engines.base import Engine, joint_norm, refuse_skipped_layers
@@ -24,7 +24,7 @@ from pipeline.engines.state import Holdings, Span
 from pipeline.engines.zero import FlatGroups, SplitParameters
 from pipeline.launch.processes import Processes
 from pipeline.model.architecture import explained
-from pipeline.model.kernels import replaced
+from pipeline.model.fast.kernels import replaced
 from pipeline.model.scorer import Scorer
 from pipeline.system.hardware import DTYPES
 from pipeline.system.notices import require_extra

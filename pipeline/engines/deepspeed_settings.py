@@ -6,7 +6,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.config import DeepSpeedConfig, OptimConfig
 from pipeline.config.loader import dotted
 from pipeline.config.settled import Execution, Zero

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.config import OptimConfig
 from pipeline.config.settled import Strategy
 from pipeline.engines.base import Engine, joint_norm, refuse_skipped_layers

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from data_prep.errors import UserError
-from pipeline.checkpoints.tensors import OPTIMIZER, WEIGHTS, Piece, TensorReader
+from data_prep.common.errors import UserError
 from pipeline.optim.eight_bit import BLOCK, DESCRIBING_KEYS, TORCH_KEYS, Quantized
+from pipeline.runs.tensors import OPTIMIZER, WEIGHTS, Piece, TensorReader
 from pipeline.system.parameters import local
 
 

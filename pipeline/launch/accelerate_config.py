@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.config.loader import Config
 from pipeline.launch.ranks import own_place, was_launched
 

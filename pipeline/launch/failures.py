@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from data_prep.errors import UserError, as_mistake
+from data_prep.common.errors import UserError, as_mistake
 from pipeline.launch import rendezvous
 from pipeline.launch.ranks import own_place
 from pipeline.system.signals import INTERRUPTED_STATUS, STOPPED_STATUS

@@ -11,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.config import PretrainConfig
 from pipeline.config.files import shipped, to_yaml
 from pipeline.config.loader import as_tree

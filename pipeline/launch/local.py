@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.launch import rendezvous
 from pipeline.launch.failures import UNWIND_S, WorkerError, WorkerUserError
 from pipeline.launch.ranks import STARTED_BY, Place, own_place, share_machine, was_launched

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 
-from data_prep import durable
-from data_prep.errors import OutOfMemoryError, UserError, lacks_memory
+from data_prep.common import durable
+from data_prep.common.errors import OutOfMemoryError, UserError, lacks_memory
 from pipeline.launch import rendezvous
 from pipeline.launch.ranks import STARTED_BY, Place, own_place, was_launched
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.launch.ranks import own_place
 
 LISTENER = "BLOCKTRAIN_LISTENER"  # a socket that the launcher has opened for rank 0

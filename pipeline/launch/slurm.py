@@ -7,7 +7,7 @@ import subprocess
 import zlib
 from contextlib import suppress
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.launch.ranks import STARTED_BY, Place, was_launched
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script and salloc's shell have step numbers from here on

@@ -12,11 +12,10 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from data_prep.errors import UserError, brief
+from data_prep.common.errors import UserError, brief
 from pipeline.config import GivenModel, ModelConfig
 from pipeline.config.families import CAUSAL, CLASSIFIER, DENOISE, DENOISERS, FAMILIES, MLM, SPAN, Family
-from pipeline.model.adapter_folder import config_place
-from pipeline.model.input_settings import (
+from pipeline.model.adapting.input_settings import (
     LENGTH_KEYS,
     VOCABULARY_KEY,
     check_adaptable,
@@ -24,7 +23,8 @@ from pipeline.model.input_settings import (
     role_id,
     vocabulary_settings,
 )
-from pipeline.model.kernels import without_hub_kernels
+from pipeline.model.fast.kernels import without_hub_kernels
+from pipeline.model.loading.adapter_folder import config_place
 from pipeline.system.notices import did_you_mean
 
 # Configs store these although they follow from other keys, so an override of those must drop them.

@@ -9,25 +9,25 @@ import xxhash
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from data_prep.errors import UserError
-from data_prep.user_code import blame, load_user_code, name_of
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from data_prep.common.user_code import blame, load_user_code, name_of
 from pipeline.batch import Tensors
 from pipeline.config import GivenModel, ModelConfig, Plugin
 from pipeline.config.families import Family
-from pipeline.model.adapter_folder import ADAPTER_CONFIG, is_adapter
-from pipeline.model.adapter_loading import load_adapted
-from pipeline.model.architecture import auto_class, explained
-from pipeline.model.inputs import fit_inputs
-from pipeline.model.kernels import forget_hub_kernels
-from pipeline.model.partial_training import (
+from pipeline.model.adapting.partial_training import (
     announce_training,
     check_restrictions,
     digests,
     is_restricted,
     restrict_training,
 )
-from pipeline.model.pretrained import Origin, load_pretrained, loading_options
-from pipeline.system.notices import notify
+from pipeline.model.architecture import auto_class, explained
+from pipeline.model.fast.kernels import forget_hub_kernels
+from pipeline.model.inputs import fit_inputs
+from pipeline.model.loading.adapter_folder import ADAPTER_CONFIG, is_adapter
+from pipeline.model.loading.adapter_loading import load_adapted
+from pipeline.model.loading.pretrained import Origin, load_pretrained, loading_options
 from pipeline.system.parameters import stock_name
 
 
@@ -86,7 +86,7 @@ def _first_model(spec: ModelSpec) -> tuple[PreTrainedModel, Origin, set[str]]:
     else:
         model = _new_model(spec)
     if config.lora.rank and not spec.is_continued:
-        notify("Warning: model.lora is for a trained model. The random weights of this new one stay as they are.")
+        log.warning("model.lora is for a trained model. The random weights of this new one stay as they are.")
 
     is_watched = spec.is_continued and is_restricted(config)
     loaded = digests(model) if is_watched else {}

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from pipeline.config.families import Family
 from pipeline.model.architecture import layer_configs
-from pipeline.model.last_layer import narrowable_layers
+from pipeline.model.fast.last_layer import narrowable_layers
 from pipeline.system.parameters import embedding_weights, full_shape, full_size
 
 FROZEN_SHARE = 2 / 3  # of a weight's three products, that for its own gradient is not needed

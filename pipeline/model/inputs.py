@@ -3,10 +3,10 @@
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from pipeline.config import ModelConfig
+from pipeline.model.adapting.positions import lengthen
+from pipeline.model.adapting.transfer import take_vocabulary, transfer
+from pipeline.model.adapting.vocabulary import check_tokenizer, grow_embeddings, own_tokenizer
 from pipeline.model.architecture import explained
-from pipeline.model.positions import lengthen
-from pipeline.model.transfer import take_vocabulary, transfer
-from pipeline.model.vocabulary import check_tokenizer, grow_embeddings, own_tokenizer
 
 
 def fit_inputs(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from data_prep.tokenizing.encoder import Encoder
 from data_prep.tokenizing.loading import added_around
 from pipeline.batch import Tensors

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.batch import NO_TARGET, Tensors
 from pipeline.config.families import Family
 from pipeline.config.settled import Precision, Speedups
-from pipeline.model.attention import block_masks, isolating_mask
-from pipeline.model.fast_head import allow_selection, fused_head
-from pipeline.model.fused_loss import softmax_pass
-from pipeline.model.kernels import lay_out_position_bias, replaced
-from pipeline.model.last_layer import is_watched, narrowable_layers, on_targets_only
+from pipeline.model.fast.attention import block_masks, isolating_mask
+from pipeline.model.fast.fast_head import allow_selection, fused_head
+from pipeline.model.fast.fused_loss import softmax_pass
+from pipeline.model.fast.kernels import lay_out_position_bias, replaced
+from pipeline.model.fast.last_layer import is_watched, narrowable_layers, on_targets_only
 from pipeline.system.hardware import allow_recompiles, autocast
 from pipeline.system.parameters import transformer_blocks
 from pipeline.system.signals import signals_blocked

@@ -5,8 +5,9 @@ import sys
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from pipeline.monitor.history import Listener, Row, as_figure
-from pipeline.system.notices import duration, figure, notify
+from data_prep.common.notices import log
+from pipeline.runs.history import Listener, Row, as_figure
+from pipeline.system.notices import duration, figure
 
 SHOWN = {"train/lr": "lr {:.2e}", "perf/tokens_per_s": "{:,.0f} tokens/s"}
 
@@ -34,7 +35,7 @@ class ConsoleProgress(Listener):
         if self.bar and training:
             self.bar.update(self.task, description="  ".join(training))
         if shown := evaluation if self.bar else training + evaluation:
-            notify("  ".join([f"step {row['step']}/{self.steps}", *shown]))
+            log.info("  ".join([f"step {row['step']}/{self.steps}", *shown]))
 
     def close(self) -> None:
         if self.bar:

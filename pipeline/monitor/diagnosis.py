@@ -7,14 +7,14 @@ from math import ceil
 from statistics import fmean
 from typing import Any
 
+from data_prep.common.notices import log
 from pipeline.batch import BatchSource, MicroBatch, RowShape
 from pipeline.config.families import MLM, Family
 from pipeline.engines import Engine
-from pipeline.monitor.history import Row
 from pipeline.optim.guard import Guard
 from pipeline.optim.schedule import Schedule
+from pipeline.runs.history import Row
 from pipeline.system.hardware import total_memory
-from pipeline.system.notices import notify
 
 WAITING_SHARE = 0.25
 WAITING_S = 0.01
@@ -105,7 +105,7 @@ class Diagnosis:
         for name, text in findings.items():
             if text and name not in self.said:
                 self.said[name] = text
-                notify(f"Diagnosis: {text}")
+                log.info(f"Diagnosis: {text}")
 
     def _waiting(self, vitals: list[Vitals]) -> str | None:
         worst = max(vitals, key=lambda each: each.waiting_s)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from pipeline.monitor.charts import Curve
-from pipeline.monitor.history import Row
+from pipeline.runs.history import Row
 
 LARGEST_DRAWN = 1e100
 MOST_COMPLETIONS = 8  # of one prompt

@@ -6,16 +6,17 @@ from typing import Any, Protocol
 import torch
 from accelerate.utils import send_to_device
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
 from pipeline.batch import MicroBatch, Rows
 from pipeline.config import EvalConfig
 from pipeline.config.settled import Goal
 from pipeline.data.batches import Layout
 from pipeline.engines import Engine
 from pipeline.model.scorer import Scoring
-from pipeline.monitor.history import Row
 from pipeline.monitor.metrics import UserMetrics, joined
-from pipeline.system.notices import did_you_mean, notify
+from pipeline.runs.history import Row
+from pipeline.system.notices import did_you_mean
 
 LARGEST_EXPONENT = 700
 CLEARLY_BETTER = 0.02  # as a share of the better value
@@ -137,7 +138,7 @@ class Best:
             self.value = state["value"]
             self.misses = state["misses"]
         else:
-            notify("The evaluation has changed, so the search for the best checkpoint starts again.")
+            log.info("The evaluation has changed, so the search for the best checkpoint starts again.")
 
     def _measure(self) -> list[Any]:
         return [self.goal.metric, self.goal.mode, self.config.max_blocks, self.config.mask_rate]

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from data_prep.errors import UserError
-from data_prep.user_code import blame, load_user_code, name_of
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from data_prep.common.user_code import blame, load_user_code, name_of
 from pipeline.config import Plugin, RunConfig
 from pipeline.engines import Engine
-from pipeline.monitor.history import Row
-from pipeline.system.notices import notify
+from pipeline.runs.history import Row
 
 EVENTS = ("on_start", "on_step", "on_eval", "on_end")
 
@@ -101,7 +101,7 @@ class Hooks:
                 with blame(reference):
                     hook.load_state_dict(saved)
             else:
-                notify(f"The checkpoint holds state of the hook {key}, which this run does not have. It is dropped.")
+                log.info(f"The checkpoint holds state of the hook {key}, which this run does not have. It is dropped.")
 
 
 def _created(reference: Any, args: dict[str, Any]) -> Any:

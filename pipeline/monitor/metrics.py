@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from data_prep.errors import UserError
-from data_prep.user_code import blame, load_user_code, name_of
+from data_prep.common.errors import UserError
+from data_prep.common.user_code import blame, load_user_code, name_of
 from pipeline.batch import NO_TARGET, MicroBatch, Rows, Tensors
 from pipeline.config import Plugin
 from pipeline.data.batches import Layout
 from pipeline.engines import Engine
 from pipeline.launch.processes import Processes
-from pipeline.monitor.history import Row
+from pipeline.runs.history import Row
 
 
 class StepView:

@@ -14,10 +14,10 @@ from pipeline.engines import Engine
 from pipeline.model.cost import FlopCount
 from pipeline.monitor.diagnosis import Diagnosis, Vitals
 from pipeline.monitor.evaluation import loss_metrics
-from pipeline.monitor.history import Listener, Row, finite
 from pipeline.monitor.metrics import LoggedValues, UserMetrics, joined
 from pipeline.monitor.pace import Pace, peak_rate
 from pipeline.monitor.prompts import Prompts
+from pipeline.runs.history import Listener, Row, finite
 from pipeline.system.hardware import peak_memory
 
 

@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from pipeline.monitor.history import ACTIVITIES, Row
+from pipeline.runs.history import ACTIVITIES, Row
 from pipeline.system.hardware import DTYPES, device_name
 
 RECENT_STEPS = 10

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from data_prep.sources.decoding import find_bad_character
 from pipeline.config.families import DENOISE
 from pipeline.model.build import ModelSpec

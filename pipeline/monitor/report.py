@@ -9,14 +9,15 @@ from typing import Any
 
 import jinja2
 
-from data_prep.durable import unfinished
-from data_prep.errors import UserError
-from pipeline.checkpoints.folder import RunFolder
+from data_prep.common.durable import unfinished
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from pipeline.finetuning.class_scores import Table, class_tables
 from pipeline.monitor import charts
-from pipeline.monitor.class_scores import Table, class_tables
 from pipeline.monitor.digest import Digest
-from pipeline.monitor.history import ACTIVITIES, Listener, Row, before_and_after, completion_rows, finite, set_of
-from pipeline.system.notices import duration, figure, notify, short
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.history import ACTIVITIES, Listener, Row, before_and_after, completion_rows, finite, set_of
+from pipeline.system.notices import duration, figure, short
 
 REPORT_FILE = "report.html"
 STALE_AFTER_S = 120
@@ -88,7 +89,7 @@ class Report(Listener):
             unfinished(path).write_text(page, "utf-8", errors="replace")
             unfinished(path).replace(path)
         except OSError as error:
-            notify(f"Warning: cannot write {path} ({error.strerror}). Training goes on.")
+            log.warning(f"cannot write {path} ({error.strerror}). Training goes on.")
 
 
 def render(name: str, status: dict[str, Any], digest: Digest, tables: Sequence[Table] = ()) -> str:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import yaml
 
-from data_prep.errors import brief
+from data_prep.common.errors import brief
+from data_prep.common.notices import log
 from pipeline.config import LogConfig, RunConfig
 from pipeline.config.loader import flat_settings
-from pipeline.monitor.history import Listener, Row, finite
-from pipeline.system.notices import notify, require_extra
+from pipeline.runs.history import Listener, Row, finite
+from pipeline.system.notices import require_extra
 
 WANDB_START_S = 30
 WANDB_FINISH_S = 120
@@ -55,7 +56,7 @@ class Tracker(Listener):
             return action()
         except Exception as error:
             if not self.has_failed:
-                notify(f"Warning: {self.name} failed ({_cause(error)}). Training goes on, and metrics.jsonl is whole.")
+                log.warning(f"{self.name} failed ({_cause(error)}). Training goes on, and metrics.jsonl is whole.")
             self.has_failed = True
             return None
 
@@ -100,7 +101,7 @@ class Tracker(Listener):
             try:
                 return started()
             except Exception as error:
-                notify(f"Warning: wandb could not start ({_cause(error)}). Trying offline, for `wandb sync` later.")
+                log.warning(f"wandb could not start ({_cause(error)}). Trying offline, for `wandb sync` later.")
         return started(mode="offline")
 
     def _start_tensorboard(self) -> Any:
@@ -149,4 +150,4 @@ class Profiler(Listener):
             profile.stop()
         if profile and self.step > self.after:
             profile.export_chrome_trace(str(self.path))
-            notify(f"Wrote a trace of steps {self.after + 1} to {self.step} to {self.path}. Perfetto opens it.")
+            log.info(f"Wrote a trace of steps {self.after + 1} to {self.step} to {self.path}. Perfetto opens it.")

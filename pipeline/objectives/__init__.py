@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from data_prep.errors import UserError
-from data_prep.user_code import blame, load_user_code, name_of
+from data_prep.common.errors import UserError
+from data_prep.common.user_code import blame, load_user_code, name_of
 from pipeline.batch import NO_TARGET, Arrays, Tensors
 from pipeline.config import ObjectiveConfig, PretrainConfig
 from pipeline.config.families import FAMILIES, Family

@@ -7,10 +7,10 @@ import unicodedata
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.batch import NO_TARGET, Arrays
 from pipeline.data.hashing import lowest, uniform, uniform_at
-from pipeline.model.spelling import BYTE_OF
+from pipeline.model.adapting.spelling import BYTE_OF
 from pipeline.objectives.base import VERSION, special_ids
 
 CHOICE, TREATMENT, REPLACEMENT = range(3)

@@ -3,7 +3,7 @@
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.batch import Arrays
 from pipeline.data.hashing import lowest, uniform
 from pipeline.objectives.base import VERSION

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.config import Group
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from data_prep.errors import UserError
-from pipeline.system.notices import notify
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
 
 FIRST_LOSS_SCALE = 2.0**16
 STEPS_TO_DOUBLE_SCALE = 2000
@@ -109,7 +109,7 @@ class Guard:
     def _skip(self, step: int, reason: str) -> None:
         self.state.skipped += 1
         self.state.skipped_in_a_row += 1
-        notify(f"Skipped step {step}: {reason}. It read {self.describe(step)}.")
+        log.info(f"Skipped step {step}: {reason}. It read {self.describe(step)}.")
         if self.state.skipped_in_a_row >= self.max_skipped:
             raise DivergedError(
                 f"Stopped at step {step} after {self.state.skipped_in_a_row} skipped steps in a row. Likely causes: "

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from data_prep.errors import UserError
-from data_prep.user_code import blame, load_user_code, name_of
+from data_prep.common.errors import UserError
+from data_prep.common.user_code import blame, load_user_code, name_of
 from pipeline.config import OptimConfig, PretrainConfig
 from pipeline.config.loader import load_config
 from pipeline.optim.eight_bit import adamw_8bit

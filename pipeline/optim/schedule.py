@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from data_prep.errors import UserError
-from data_prep.user_code import blame, load_user_code, name_of
+from data_prep.common.errors import UserError
+from data_prep.common.user_code import blame, load_user_code, name_of
 from pipeline.config import OptimConfig
 
 STABLE_THEN_DECAYING = ("wsd", "1-sqrt")

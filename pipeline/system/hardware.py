@@ -19,8 +19,8 @@ from typing import Any
 import psutil
 import torch
 
-from data_prep.errors import UserError
-from data_prep.version import VERSION
+from data_prep.common.errors import UserError
+from data_prep.common.version import VERSION
 from pipeline.config.settled import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -1,54 +1,19 @@
-"""Talk to the user, from the first process only: notices on standard error, results on standard output."""
+"""Print results, word numbers for people, and keep the libraries' own messages out of the way."""
 
-import errno
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
 from logging import getLogger
-from typing import Any, TextIO
 
-from data_prep.errors import UserError
-
-
-class Forgiving:
-    """A standard stream that falls silent once its terminal or pipe is gone. That must not end a run unsaved."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        with self._forgiving():
-            self._stream.write(text)
-        return len(text)
-
-    def flush(self) -> None:
-        with self._forgiving():
-            self._stream.flush()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    @contextmanager
-    def _forgiving(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in (errno.EIO, errno.EPIPE):
-                raise
-            with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-                os.dup2(nowhere.fileno(), self._stream.fileno())  # also for the flush at exit
-
-
-def notify(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0" and sys.stderr:
-        print(message, file=Forgiving(sys.stderr), flush=True)
+from data_prep.common.errors import UserError
+from data_prep.common.notices import Forgiving
 
 
 def report(result: str) -> None:
+    """Print a command's result on standard output, from the first process only."""
     if os.environ.get("RANK", "0") == "0" and sys.stdout:
         print(result, file=Forgiving(sys.stdout), flush=True)
 

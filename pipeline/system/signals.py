@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from pipeline.system.notices import Forgiving
+from data_prep.common.notices import Forgiving
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 STOPPED_STATUS = 75  # EX_TEMPFAIL: stopped, resumable

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from data_prep import UserError, open_corpus, prepare
+from data_prep.building.preparing import Preparation
+from data_prep.building.settings import Settings
 from data_prep.cli import main
-from data_prep.preparing import Preparation
-from data_prep.settings import Settings
-from data_prep.store import SPLITS
+from data_prep.corpus.store import SPLITS
 from tests.data_prep.samples import FIXTURE, TOKENIZER, contents, decoded, nonsense, stories, with_copies, write_jsonl
 
 TEXTS = with_copies(150)

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_prep import open_corpus
+from data_prep.building.sharding import Part, Task
 from data_prep.cli import main
-from data_prep.sharding import Part, Task
 from tests.data_prep.samples import TOKENIZER, contents, with_copies, write_jsonl
 from tests.slurm_cluster import slurm_cluster  # noqa: F401
 

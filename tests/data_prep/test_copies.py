@@ -104,10 +104,10 @@ def test_the_search_in_small_piles_gives_the_same_corpus_with_true_counts(monkey
     corpus = run()
     monkeypatch.setattr(search, "SORT_KEYS", 50)
     monkeypatch.setattr(search, "READ_ROWS", 7)
-    monkeypatch.setattr("data_prep.store.WRITE_IDS", 500)
+    monkeypatch.setattr("data_prep.corpus.store.WRITE_IDS", 500)
     run(out="piles")
     assert contents(Path("out")) == contents(Path("piles"))
-    monkeypatch.setattr("data_prep.documents.MAX_SEEN", 0)
+    monkeypatch.setattr("data_prep.building.documents.MAX_SEEN", 0)
     assert run(out="forgetful").fingerprint == corpus.fingerprint
     train, held = decoded(corpus), decoded(corpus, "validation")
     assert held and not near_copies(held, train).any() and not corpus.counts["overlap"]["found"]

@@ -12,9 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_prep import UserError, open_corpus, store
-from data_prep.blocks import Blocks, Stream
-from data_prep.store import Framing
+from data_prep import UserError, open_corpus
+from data_prep.corpus import store
+from data_prep.corpus.blocks import Blocks, Stream
+from data_prep.corpus.store import Framing
 from tests.data_prep.samples import FIXTURE, decoded, stories
 
 
@@ -127,7 +128,7 @@ def test_a_changed_byte_in_format_1_is_found_before_it_is_used(tmp_path, suffix)
     ("sums", "damage"), [("kept", b"\7"), ("zeroed", b"\7"), ("absent", bytes(4096))], ids=range(3)
 )
 def test_a_large_corpus_is_checked_only_where_it_is_read(tmp_path, monkeypatch, sums, damage):
-    monkeypatch.setattr("data_prep.blocks.HASH_WHOLE_BYTES", 0)
+    monkeypatch.setattr("data_prep.corpus.blocks.HASH_WHOLE_BYTES", 0)
     stream = write_stream(tmp_path, [[[0] * 999, [5] * 99_999]], 9, 1)
     (path,) = tmp_path.glob("shards/*.ids")
     if sums == "zeroed":

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from data_prep import UserError, open_corpus, prepare, store
+from data_prep import UserError, open_corpus, prepare
+from data_prep.building.workspace import Workspace
 from data_prep.cli import main
-from data_prep.store import Framing
-from data_prep.workspace import Workspace
+from data_prep.corpus import store
+from data_prep.corpus.store import Framing
 from tests.data_prep.samples import FIXTURE, TOKENIZER, contents, decoded, stories, write_jsonl
 
 TEXTS = stories(120)
@@ -340,8 +341,8 @@ def test_a_damaged_corpus_is_not_up_to_date_and_can_be_remade(capsys):
 
 TRANSFORM = """
 import functools, html
-from data_prep.documents import Cleaner
-from data_prep.settings import TextSettings
+from data_prep.building.documents import Cleaner
+from data_prep.building.settings import TextSettings
 class Rules:
     words = None
     def __init__(self): self.words = {"a", "b", "c", "d"}

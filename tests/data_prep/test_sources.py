@@ -17,8 +17,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from data_prep import UserError
-from data_prep.documents import read_documents
-from data_prep.settings import TextSettings
+from data_prep.building.documents import read_documents
+from data_prep.building.settings import TextSettings
 from data_prep.sources import decoding, json_files, plain_text, read_records, tables
 from data_prep.sources.discovery import discover
 from data_prep.sources.fields import text_of, value_of

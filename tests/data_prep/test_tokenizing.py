@@ -21,7 +21,7 @@ from transformers import (
 
 from data_prep import UserError, prepare
 from data_prep.cli import main
-from data_prep.store import Framing
+from data_prep.corpus.store import Framing
 from data_prep.tokenizing import backends
 from data_prep.tokenizing.encoder import Encoder
 from data_prep.tokenizing.loading import find_framing, load_tokenizer, save_tokenizer
@@ -201,7 +201,7 @@ def test_a_long_text_gets_the_same_ids_in_pieces(monkeypatch, make, letters):
 
 
 def test_a_long_document_keeps_its_place_among_short_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr("data_prep.sharding.LONG_CHARS", 200)
+    monkeypatch.setattr("data_prep.building.sharding.LONG_CHARS", 200)
     monkeypatch.setattr(backends, "LONG_CHARS", 200)
     assert decoded(stored(tmp_path, stories(20), TOKENIZER)[0]) == stories(20)
 
@@ -215,7 +215,7 @@ def test_a_decoders_documents_start_with_its_bos(tmp_path):
 
 def test_a_corpus_made_without_bos_keeps_its_framing(tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("data_prep.preparing.find_document_start", lambda *_: [])
+        patch.setattr("data_prep.building.preparing.find_document_start", lambda *_: [])
         stored(tmp_path, ["ab", "b ab"], llama())
     manifest = json.loads((tmp_path / "out/manifest.json").read_text())
     del manifest["document_start"]

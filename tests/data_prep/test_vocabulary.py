@@ -5,10 +5,11 @@ import unicodedata
 import pytest
 from transformers import AutoTokenizer
 
-from data_prep import UserError, prepare, train_tokenizer, vocabulary
+from data_prep import UserError, prepare, train_tokenizer
+from data_prep.building import vocabulary
+from data_prep.building.settings import TextSettings
 from data_prep.cli import main
-from data_prep.settings import TextSettings
-from data_prep.store import Framing
+from data_prep.corpus.store import Framing
 from tests.data_prep.samples import TOKENIZER, contents, stories, write_jsonl
 
 MARKED = [unicodedata.normalize("NFC", text) for text in ("हिन्दी किताबें", "ภาษาที่น่ารู้", "Ọjọ́ àìkú ẹ̀kọ́")]

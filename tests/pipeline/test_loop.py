@@ -11,7 +11,7 @@ import blocktrain
 from blocktrain import UserError
 from pipeline import loop
 from pipeline.config.files import presets, read_config_file
-from pipeline.run.dry_runs import plan
+from pipeline.experiments.dry_runs import plan
 from tests.helpers import CORPUS, MODELS, column, command, flags, load, run, same_weights, tiny
 
 

@@ -8,14 +8,14 @@ from unittest import mock
 import pytest
 import torch
 
-from pipeline import UserError
-from pipeline.checkpoints.folder import RunFolder
+from blocktrain import UserError
 from pipeline.launch.processes import Processes
-from pipeline.model import fused_loss
+from pipeline.model.fast import fused_loss
+from pipeline.runs.folder import RunFolder
 from tests import simulated_device
 from tests.helpers import MODELS, StopAt, column, run, same_weights
-from tests.pipeline.monitor import stock
-from tests.pipeline.tasks.finetuning.labelled import finetune
+from tests.pipeline.finetuning.labelled import finetune
+from tests.pipeline.inference import stock
 from tests.simulated_device import card
 
 pytestmark = pytest.mark.slow

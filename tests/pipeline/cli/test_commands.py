@@ -3,7 +3,7 @@ import json
 import pytest
 
 from data_prep import cli as prep
-from data_prep.version import VERSION
+from data_prep.common.version import VERSION
 from pipeline import cli as pretrain
 from pipeline.cli import finetune
 from tests.helpers import CORPUS, command, run

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import UserError
+from blocktrain import UserError
 from pipeline.config import PretrainConfig
 from pipeline.config.files import parse_yaml
 from pipeline.config.loader import load_config
+from pipeline.experiments.dry_runs import fetch_weights
 from pipeline.launch import slurm
 from pipeline.launch.job_script import Job, render, seconds_in
 from pipeline.launch.ranks import Place, own_place
-from pipeline.run.dry_runs import fetch_weights
 from tests.helpers import command, flags, run, tiny
 
 

@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
+from blocktrain import pretrain
 from data_prep import open_corpus
-from pipeline import pretrain
 from pipeline.config.families import FAMILIES
 from pipeline.config.files import former_presets, presets, read_config_file
 from pipeline.config.phases import phase_configs

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pipeline import loop
-from pipeline.checkpoints.store import checkpoints_in
+from pipeline.runs.checkpoint import checkpoints_in
 from tests.helpers import StopAt, column, run, same_weights, weights
 
 DDP, FSDP = {"train__strategy": "ddp"}, {"train__strategy": "fsdp"}

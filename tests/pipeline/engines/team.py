@@ -9,7 +9,7 @@ from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.launch.ranks import Place
 from tests.pipeline.launch.real import PATIENCE_S, Started, free_port
 

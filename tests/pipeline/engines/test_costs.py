@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
-from pipeline import UserError
+from blocktrain import UserError
 from pipeline.engines.deepspeed import DeepSpeed
 from pipeline.launch.processes import Processes
 from pipeline.optim import muon
-from pipeline.run import export
+from pipeline.runs import export
 from tests.helpers import run
 from tests.pipeline.engines.cases import ENGINES
 
@@ -60,7 +60,7 @@ def test_deepspeed_is_told_the_gpus_number_and_not_the_local_rank(monkeypatch):
 
 
 def on_unlike_devices(out, **settings):
-    with mock.patch("pipeline.run.settle.has_native_bf16", return_value=os.environ["RANK"] == "0"):
+    with mock.patch("pipeline.training.settle.has_native_bf16", return_value=os.environ["RANK"] == "0"):
         try:
             return run(out, train__steps=1, **settings).finished
         except UserError as error:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import MODELS, column, run
 from tests.pipeline.engines.cases import ENGINES, assert_same_training
-from tests.pipeline.tasks.finetuning.labelled import command, records, settings, write
+from tests.pipeline.finetuning.labelled import command, records, settings, write
 
 pytestmark = pytest.mark.slow
 

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.checkpoints.store import checkpoints_in
-from pipeline.checkpoints.tensors import TensorReader, write_pieces
 from pipeline.engines import state
 from pipeline.engines.state import Span
+from pipeline.runs.checkpoint import checkpoints_in
+from pipeline.runs.tensors import TensorReader, write_pieces
 from pipeline.system.parameters import local
 from tests.helpers import MODELS, column, run, same_weights
 from tests.pipeline.engines.cases import (

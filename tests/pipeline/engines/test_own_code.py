@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 
-from pipeline import UserError
+from blocktrain import UserError
 from pipeline.launch.processes import Processes
 from pipeline.system.parameters import local
 from tests.helpers import MODELS, column, command, run, same_weights

@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.config.settled import Execution, Speedups
 from pipeline.engines.deepspeed_settings import engine_settings
-from pipeline.run import memory
-from pipeline.run.settle import settle_strategy
+from pipeline.training import memory
+from pipeline.training.settle import settle_strategy
 from tests.helpers import SHAPE, load, run, tiny
 from tests.pipeline.engines.cases import FSDP, zero
 

@@ -15,10 +15,10 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from transformers import AutoModelForMaskedLM
 
 from pipeline import loop
-from pipeline.checkpoints.store import checkpoints_in
-from pipeline.checkpoints.tensors import TensorReader
 from pipeline.engines import fsdp
 from pipeline.optim.guard import Guard, GuardState
+from pipeline.runs.checkpoint import checkpoints_in
+from pipeline.runs.tensors import TensorReader
 from pipeline.system.hardware import DTYPES
 from pipeline.system.parameters import local
 from tests.helpers import MODELS, column, run, weights

@@ -8,7 +8,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from pipeline.model import scorer
-from pipeline.model.self_check import SelfCheck
+from pipeline.model.fast.self_check import SelfCheck
 from pipeline.system.parameters import transformer_blocks
 from tests.helpers import DECODER, SHAPE, run
 from tests.pipeline.engines.cases import BRIEF, DDP, ENGINES, FSDP, assert_same_training, probed, rank, zero

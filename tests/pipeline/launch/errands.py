@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from pipeline import UserError
+from blocktrain import UserError
 from pipeline.cli.shared import as_command
 from pipeline.launch import rendezvous
 from pipeline.launch.local import on_every_process

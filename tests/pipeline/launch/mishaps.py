@@ -6,8 +6,8 @@ import signal
 import time
 from pathlib import Path
 
-from pipeline import UserError
-from pipeline.run import saver
+from blocktrain import UserError
+from pipeline.training import saver
 
 
 def signal_group():

@@ -8,7 +8,7 @@ from functools import reduce
 import pytest
 import yaml
 
-from pipeline import UserError
+from blocktrain import UserError
 from pipeline.config.files import shipped
 from pipeline.launch.accelerate_config import obeying_accelerate
 from tests.helpers import column, load, tiny

@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from pipeline.checkpoints.folder import RunFolder
-from pipeline.checkpoints.lease import is_leased
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.lease import is_leased
 from tests.helpers import CORPUS, flags, tiny
 from tests.pipeline.launch.real import Started, free_port, hook, ranks
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from pipeline import UserError
+from blocktrain import UserError
 from pipeline.launch import rendezvous
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from pipeline.checkpoints.folder import RunFolder
+from pipeline.runs.folder import RunFolder
 from pipeline.system.signals import Stop
 from tests.helpers import run
 from tests.pipeline.launch.real import ENV, PATIENCE_S
@@ -18,7 +18,7 @@ from tests.slurm_cluster import wait_until
 IN_TERMINAL = 'exec "$@" <"$0" >"$0" 2>&1'
 LAUNCHER = """
 import os, pathlib, time
-from data_prep.user_code import load_user_code
+from data_prep.common.user_code import load_user_code
 from pipeline.launch.local import on_every_process
 from pipeline.system.signals import Stop
 

@@ -13,10 +13,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pipeline import UserError
-from pipeline.checkpoints.folder import RunFolder
+from blocktrain import UserError
 from pipeline.launch import ranks
 from pipeline.launch.local import on_every_process, workers_to_start
+from pipeline.runs.folder import RunFolder
 from tests.helpers import StopAt, column, command, flags, run, tiny
 from tests.pipeline.engines.team import Team
 from tests.pipeline.launch import errands

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.checkpoints.folder import RunFolder
 from pipeline.config.files import shipped
+from pipeline.runs.folder import RunFolder
 from tests.helpers import column, command, flags, tiny
 from tests.pipeline.launch.real import ENV, HERE, PATIENCE_S, hook
 from tests.slurm_cluster import slurm_cluster, wait_until  # noqa: F401

@@ -13,15 +13,14 @@ from pipeline.config import OptimConfig
 from pipeline.config.families import CAUSAL, MLM
 from pipeline.config.settled import Execution, Speedups, Strategy
 from pipeline.launch.processes import Processes
-from pipeline.model import attention, flex_check
 from pipeline.model.architecture import auto_class, first_position
 from pipeline.model.build import build_model
+from pipeline.model.fast import attention, flex_check
+from pipeline.model.fast.self_check import DIFFERS
 from pipeline.model.scorer import Scorer, Scoring
-from pipeline.model.self_check import DIFFERS
-from pipeline.run import settle
-from pipeline.run.memory import Memory
+from pipeline.pretraining.task import pretraining_task
 from pipeline.system.hardware import choose_attention_kernel
-from pipeline.tasks.pretraining import pretraining_task
+from pipeline.training.memory import Memory
 from tests.helpers import MODELS, column, load, run, tiny
 
 CPU = torch.device("cpu")
@@ -231,8 +230,8 @@ def test_a_run_takes_flex_only_where_it_is_checked_and_stores_nothing_of_it(
     assert "attention sdpa," in trained("cpu")
     assert not kernel_calls
 
-    monkeypatch.setattr(settle, "NO_FLEX_BACKWARD", set())
-    monkeypatch.setattr(settle, "missing_compiler", lambda _: None)
+    monkeypatch.setattr("pipeline.training.speedups.NO_FLEX_BACKWARD", set())
+    monkeypatch.setattr("pipeline.training.speedups.missing_compiler", lambda _: None)
     said = trained("failed")
     assert "attention sdpa," in said
     assert "dense mask, since flex attention is off" in said

@@ -8,8 +8,8 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from data_prep import UserError, open_corpus, prepare, train_tokenizer
-from pipeline.model.fused_loss import LogitTransform
-from pipeline.tasks.pretraining import pretraining_task
+from pipeline.model.fast.fused_loss import LogitTransform
+from pipeline.pretraining.task import pretraining_task
 from tests.helpers import CORPUS, ENCODER, MODELS, StopAt, column, command, files, flags, load, run, tiny, weights
 
 TOKENIZER = open_corpus(CORPUS).load_tokenizer()
@@ -131,7 +131,7 @@ def test_compile_auto_skips_short_runs_and_a_missing_compiler_is_named(tmp_path,
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(UserError, match=r"no C\+\+ compiler"):
         run(tmp_path / "asked", train__compile=True)
-    monkeypatch.setattr("pipeline.run.settle.COMPILE_REPAYS_AFTER_S", 0)
+    monkeypatch.setattr("pipeline.training.speedups.COMPILE_REPAYS_AFTER_S", 0)
     assert run(tmp_path / "long", train__compile="auto").finished
     assert "train.compile is off: no C++ compiler" in capsys.readouterr().err
 
@@ -142,7 +142,7 @@ def test_a_compiler_that_is_there_but_broken_turns_auto_off(tmp_path, monkeypatc
         raise RuntimeError("Python.h: No such file or directory")
 
     monkeypatch.setattr("pipeline.model.scorer.COMPILE_BACKEND", broken)
-    monkeypatch.setattr("pipeline.run.settle.COMPILE_REPAYS_AFTER_S", 0)
+    monkeypatch.setattr("pipeline.training.speedups.COMPILE_REPAYS_AFTER_S", 0)
     assert run(tmp_path, train__compile="auto", train__steps=1).finished
     assert "train.compile is off: it could not be checked" in capsys.readouterr().err
 

@@ -10,9 +10,9 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
 from data_prep import UserError, open_corpus, prepare
-from pipeline.checkpoints.card import model_card
 from pipeline.config import ModelConfig
 from pipeline.model.architecture import load_architecture
+from pipeline.runs.card import model_card
 from tests.helpers import CORPUS, DECODER, ENCODER, MODELS, StopAt, column, command, run, weights
 
 VOCABULARY = len(open_corpus(CORPUS).load_tokenizer())

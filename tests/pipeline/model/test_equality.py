@@ -5,14 +5,14 @@ import pytest
 import torch
 from transformers import Trainer, TrainingArguments
 
-from pipeline.checkpoints.folder import RunFolder
 from pipeline.launch.processes import Processes
-from pipeline.model import fused_loss
 from pipeline.model.build import build_model
-from pipeline.run.startup import start_up
-from pipeline.run.training import Training
+from pipeline.model.fast import fused_loss
+from pipeline.pretraining.task import pretraining_task
+from pipeline.runs.folder import RunFolder
 from pipeline.system.signals import Stop
-from pipeline.tasks.pretraining import pretraining_task
+from pipeline.training.run import Training
+from pipeline.training.startup import start_up
 from tests.helpers import MODELS, column, load, run, tiny, weights
 
 ISOLATING = ["bert", "roberta", "modernbert", "gpt2", "llama", "gemma2"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pipeline.model.fused_loss import FusedLoss, LogitTransform, softmax_pass
+from pipeline.model.fast.fused_loss import FusedLoss, LogitTransform, softmax_pass
 
 
 def gradients(hidden, weight, labels, is_fused):

@@ -13,12 +13,12 @@ from transformers.models.rwkv import modeling_rwkv
 from transformers.utils import is_flash_attn_2_available
 
 import blocktrain
-from data_prep.errors import UserError
+from data_prep.common.errors import UserError
 from pipeline.config import ModelConfig
 from pipeline.config.families import CAUSAL
 from pipeline.config.settled import Speedups
 from pipeline.model.architecture import explained, skeleton
-from pipeline.model.kernels import choose_kernels
+from pipeline.model.fast.kernels import choose_kernels
 from pipeline.model.scorer import Scorer, Scoring
 from pipeline.system.hardware import DTYPES
 from tests.helpers import MODELS, StopAt, run, tiny
@@ -85,7 +85,7 @@ def test_flash_attention_without_its_package_is_refused_not_fetched(tmp_path, re
 
 def test_flash_attention_in_fp32_is_refused_before_the_first_step(tmp_path, monkeypatch):
     monkeypatch.setattr(PreTrainedModel, "_check_and_adjust_attn_implementation", lambda _, name, **__: name or "sdpa")
-    monkeypatch.setattr("pipeline.run.settle._check_model", lambda *_, **__: None)  # it only warns on a GPU
+    monkeypatch.setattr("pipeline.training.speedups._check_model", lambda *_, **__: None)  # it only warns on a GPU
     with pytest.raises(UserError, match="cannot run in fp32"):
         run(tmp_path, "llama", model__attention="flash_attention_2", train__fast_head=False)
 

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM
 from pipeline.config.families import FAMILIES
 from pipeline.config.settled import Speedups
 from pipeline.model.cost import FlopCount
-from pipeline.model.last_layer import NARROWED, is_watched
+from pipeline.model.fast.last_layer import NARROWED, is_watched
 from pipeline.model.scorer import Scorer, Scoring
 from pipeline.system.parameters import transformer_blocks
 from tests.helpers import ENCODER, run

@@ -11,16 +11,16 @@ import transformers as tf
 import yaml
 from safetensors.torch import load_file
 
-from data_prep.errors import UserError
-from pipeline import pretrain
-from pipeline.checkpoints.store import checkpoints_in
-from pipeline.checkpoints.tensors import TensorReader
+from blocktrain import pretrain
+from data_prep.common.errors import UserError
 from pipeline.config import LoraConfig, ModelConfig
-from pipeline.model.partial_training import restrict_training
+from pipeline.model.adapting.partial_training import restrict_training
+from pipeline.runs.checkpoint import checkpoints_in
+from pipeline.runs.tensors import TensorReader
 from tests.helpers import StopAt, column, command, flags, run, same_weights, tiny, weights
 from tests.pipeline.engines.cases import assert_same_training, probed
+from tests.pipeline.finetuning import labelled
 from tests.pipeline.model import adapting
-from tests.pipeline.tasks.finetuning import labelled
 
 pytestmark = pytest.mark.slow
 

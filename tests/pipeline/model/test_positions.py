@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers as tf
 
+from blocktrain import finetune
 from data_prep import UserError
-from pipeline import finetune
 from pipeline.config import ModelConfig
 from pipeline.model.architecture import load_architecture
 from tests.helpers import column, run

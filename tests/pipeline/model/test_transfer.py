@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers as tf
 
+from blocktrain import pretrain
 from data_prep import UserError, train_tokenizer
-from pipeline import pretrain
-from pipeline.model.spelling import spelling_of
-from pipeline.model.transfer import RARER, Matching
+from pipeline.model.adapting.spelling import spelling_of
+from pipeline.model.adapting.transfer import RARER, Matching
 from tests.helpers import StopAt, column, command, flags, run, same_weights, tiny
 from tests.pipeline.model.adapting import TEXTS, TOKENIZER, continuing, corpus_of, logits, shuffled, stock
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipeline.checkpoints.folder import RunFolder
-from pipeline.tasks.pretraining import pretraining_task
+from pipeline.pretraining.task import pretraining_task
+from pipeline.runs.folder import RunFolder
 from tests.helpers import column, run
 
 
@@ -90,9 +90,9 @@ def test_recompiling(tmp_path, capsys, monkeypatch, case):
         return replace(task, shape=replace(task.shape, varies=True))
 
     if case == "padded":
-        monkeypatch.setattr("pipeline.run.startup.pretraining_task", padded_task)
+        monkeypatch.setattr("pipeline.training.startup.pretraining_task", padded_task)
     monkeypatch.setattr("pipeline.model.scorer.COMPILE_BACKEND", "eager")
-    monkeypatch.setattr("pipeline.model.self_check.SelfCheck.speedups", lambda *_, **__: None)
+    monkeypatch.setattr("pipeline.model.fast.self_check.SelfCheck.speedups", lambda *_, **__: None)
     torch.compiler.reset()
     graphs = []
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from pipeline import UserError
-from pipeline.checkpoints.store import checkpoints_in
+from blocktrain import UserError
+from pipeline.runs.checkpoint import checkpoints_in
 from tests.helpers import StopAt, run, weights
 
 

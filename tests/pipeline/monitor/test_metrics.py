@@ -6,14 +6,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
+from blocktrain import UserError
 from data_prep import open_corpus
-from pipeline import UserError
 from pipeline.engines import Engine
 from pipeline.model.build import build_model
 from pipeline.model.cost import FlopCount
 from pipeline.model.scorer import Scorer
 from pipeline.monitor import pace
-from pipeline.tasks.pretraining import pretraining_task
+from pipeline.pretraining.task import pretraining_task
 from tests.helpers import (
     CORPUS,
     StopAt,

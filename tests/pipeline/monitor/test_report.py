@@ -17,7 +17,7 @@ from pipeline.monitor import charts, report
 from pipeline.monitor.console import ConsoleProgress
 from pipeline.monitor.digest import Digest
 from tests.helpers import StopAt, column, command, flags, run, tiny
-from tests.pipeline.tasks.finetuning import labelled
+from tests.pipeline.finetuning import labelled
 
 MARKUP = "<img src=x onerror=alert(1)>[bold]"
 
@@ -197,7 +197,7 @@ def test_a_redraw_reads_no_history(tmp_path, monkeypatch):
     class Forbid:
         def on_step(self, view):
             if view.step == 1:
-                monkeypatch.setattr("pipeline.monitor.example_scores.read_history", lambda _: pytest.fail("read"))
+                monkeypatch.setattr("pipeline.finetuning.example_scores.read_history", lambda _: pytest.fail("read"))
             if view.step == 6:
                 assert "running, step 4" in (view.out / "report.html").read_text()
                 monkeypatch.undo()

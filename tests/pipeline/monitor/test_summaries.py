@@ -3,7 +3,7 @@
 import shutil
 
 from tests.helpers import CORPUS, command, run
-from tests.pipeline.tasks.finetuning import labelled
+from tests.pipeline.finetuning import labelled
 
 
 def test_the_card_leads_with_before_and_after_and_has_the_phases(tmp_path):

@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from pipeline import UserError
+from blocktrain import UserError
 from tests.helpers import column, command, history, run, tiny
 from tests.pipeline.monitor.support import examples, wandb_records
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from data_prep import prepare
-from pipeline.checkpoints.folder import RunFolder
-from pipeline.checkpoints.store import describe_file, find_checkpoint, manifest_for
-from pipeline.checkpoints.tensors import TensorReader
 from pipeline.optim.guard import Guard
+from pipeline.runs.checkpoint import describe_file, find_checkpoint, manifest_for
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.tensors import TensorReader
 from tests.helpers import CORPUS, MODELS, StopAt, column, command, flags, history, run, tiny, weights
 
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import processors
 
+from blocktrain import Collator, speed_up
 from data_prep import UserError
-from pipeline import Collator, speed_up
 from pipeline.loop import train
 from pipeline.objectives.denoise import TextInfilling
 from tests.helpers import CORPUS, StopAt, column, run, same_weights

@@ -11,7 +11,7 @@ from pipeline.data.hashing import mix
 from pipeline.data.order import Stretch
 from pipeline.objectives import MaskedTokens, SpanCorruption
 from pipeline.objectives.mlm import WordStarts
-from pipeline.tasks.pretraining import pretraining_task
+from pipeline.pretraining.task import pretraining_task
 from tests.helpers import CORPUS, load, run, tiny
 
 TOKENIZER = open_corpus(CORPUS).load_tokenizer()

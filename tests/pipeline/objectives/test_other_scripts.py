@@ -51,7 +51,7 @@ def test_a_started_run_and_its_branches_keep_their_sentinels(tmp_path, monkeypat
         return column(tmp_path / name, "train/sentinel")
 
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.tasks.pretraining.VERSION", 1)  # which is not recorded
+        patch.setattr("pipeline.pretraining.task.VERSION", 1)  # which is not recorded
         sentinels("old", hooks=[StopAt(1)])
     assert sentinels("branch", train__branch_from=str(tmp_path / "old")) == [259]
     assert sentinels("old") == [259, 259]

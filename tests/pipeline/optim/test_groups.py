@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from pipeline import UserError
+from blocktrain import UserError
 from tests.helpers import column, load, run, tiny, weights
 
 EMBEDDINGS = "bert.embeddings.word_embeddings.weight"

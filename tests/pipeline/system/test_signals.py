@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from pipeline.checkpoints.folder import RunFolder
+from pipeline.runs.folder import RunFolder
 from pipeline.system import signals
 from tests.helpers import flags, run, same_weights, tiny
 from tests.pipeline.launch.real import PATIENCE_S, Started, hook

@@ -1,0 +1,1 @@
+"""From inputs to a corpus, and to a tokenizer: the steps of `prep`."""

@@ -1,0 +1,102 @@
+"""Everything that `prep` can be told. A field's name is its flag and its keyword in `prepare`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+from data_prep.common.errors import UserError
+from data_prep.copies.minhash import THRESHOLD
+from data_prep.sources.discovery import Inputs
+from data_prep.sources.record import ReadOptions, require_choice
+
+NORMAL_FORMS = ("NFC", "NFKC", "NFD", "NFKD")
+ERROR_POLICIES = ("stop", "skip")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings:
+    """How inputs become documents: shared by `prep` and `prep tokenizer`."""
+
+    text_field: str | Sequence[str] | None = None
+    document: str = "passage"
+    format: str | None = None
+    encoding: str | None = None
+    on_error: str = "stop"
+    max_bad_share: float = 0.01
+    normalize: str | None = None
+    transform: str | Callable[[str], str | None] | None = None
+    min_chars: int = 1
+    max_chars: int | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("--on-error", self.on_error, ERROR_POLICIES)
+        require_choice("--normalize", self.normalize, NORMAL_FORMS)
+        _require(0 <= self.max_bad_share <= 1, "--max-bad-share must be from 0 to 1.")
+        _require(self.max_chars is None or self.max_chars >= self.min_chars, "--max-chars is below --min-chars.")
+
+    @property
+    def text_fields(self) -> tuple[str, ...]:
+        return (self.text_field,) if isinstance(self.text_field, str) else tuple(self.text_field or ())
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(self.format, self.encoding, self.document, self.text_fields)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(TextSettings):
+    block_size: int = 512
+    validation: float = 0.01
+    validation_files: Inputs | None = None
+    validation_group: str | None = None
+    ids_field: str | None = None
+    deduplicate: bool = False
+    near_duplicates: bool | float | None = None
+    exclude: Inputs | None = None
+    parse_special_tokens: bool = False
+    opening: str | None = None
+    separator: str | None = None
+    closing: str | None = None
+    shard_mb: float = 256
+    overwrite: bool = False
+    append: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(
+            isinstance(self.validation, Real) and 0 <= self.validation < 1,
+            "--validation is a share, at least 0 and below 1, such as 0.01. For files, use --validation-files.",
+        )
+        _require(isinstance(self.block_size, int) and self.block_size > 2, "--block-size must be an integer above 2.")
+        _require(0 < self.shard_mb < 1e6, "--shard-mb must be above 0 and below a million.")
+        _require(
+            not (self.validation_files and self.validation_group),
+            "--validation-files and --validation-group are two ways to split. Give one.",
+        )
+        near = self.near_duplicates
+        _require(
+            near is None or isinstance(near, bool) or (isinstance(near, Real) and 0.5 <= near <= 1),
+            "--near-duplicates takes the overlap at which documents are copies, from 0.5 to 1, such as 0.8.",
+        )
+        _require(
+            not (self.append and self.overwrite), "--append keeps the corpus and --overwrite replaces it. Give one."
+        )
+
+    @property
+    def threshold(self) -> float:
+        """Of --near-duplicates; 0 without it."""
+        return THRESHOLD if self.near_duplicates is True else float(self.near_duplicates or 0)
+
+    @property
+    def drops_copies(self) -> bool:
+        return bool(self.deduplicate or self.near_duplicates)
+
+    @property
+    def keeps_hashes(self) -> bool:
+        """Where the text does not decide the split, an append needs them to keep copies on one side."""
+        return self.drops_copies or bool(self.validation_files or self.validation_group)
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UserError(message)

@@ -1,0 +1,1 @@
+"""What both packages need: errors, notices, durable writes and the user's own code."""

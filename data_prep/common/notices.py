@@ -1,0 +1,95 @@
+"""Notices and progress. Every notice goes through `log`, whose one handler writes to standard error."""
+
+import errno
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+LOG_EVERY_SECONDS = 30
+
+
+class Forgiving:
+    """A standard stream that falls silent once its terminal or pipe is gone. That must not end a run unsaved."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with self._forgiving():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._forgiving():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), self._stream.fileno())  # also for the flush at exit
+
+
+class _StandardError(logging.Handler):
+    """Writes the first process's notices. It looks the stream up each time, since a progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.environ.get("RANK", "0") != "0" or not sys.stderr:
+            return
+        message = record.getMessage()
+        if record.levelno == logging.WARNING:
+            message = f"Warning: {message}"
+        print(message, file=Forgiving(sys.stderr), flush=True)
+
+
+log = logging.getLogger("blocktrain")
+log.addHandler(_StandardError())
+log.propagate = False  # as in transformers: a handler on the root logger would print each notice again
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
+
+
+@contextmanager
+def only_notices(is_wanted: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    """Drop every other notice for a while."""
+    log.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_wanted)
+
+
+@contextmanager
+def progress(label: str, total_bytes: int | None) -> Iterator[Callable[[int], None]]:
+    """Yields a function to report bytes done to: a bar on a terminal, a line now and then in a log."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+
+        columns = *Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn()
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=4) as bar:
+            task = bar.add_task(label, total=total_bytes)
+            yield lambda count: bar.advance(task, count)
+        return
+    done, logged = 0, time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal done, logged
+        done += count
+        if time.monotonic() - logged > LOG_EVERY_SECONDS:
+            logged = time.monotonic()
+            whole = f" of {total_bytes / 1e6:,.0f} MB ({done / total_bytes:.0%})" if total_bytes else " MB"
+            log.info(f"{label}: {done / 1e6:,.0f}{whole}")
+
+    yield advance

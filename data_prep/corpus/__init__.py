@@ -1,0 +1,1 @@
+"""A corpus on disk: its format, and reading it as blocks."""

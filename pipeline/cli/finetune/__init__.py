@@ -1,0 +1,47 @@
+"""The `finetune` command."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from pipeline.cli.finetune import compare as finetune_compare
+from pipeline.cli.finetune import predict as finetune_predict
+from pipeline.cli.shared import as_command, parse_config, train_and_report
+from pipeline.finetuning.settings import FinetuneConfig, check
+from pipeline.runs.folder import RunFolder
+
+DESCRIPTION = """Start or resume fine-tuning: classification, tagging, regression, multi-label or text-to-text.
+CONFIG is a YAML file.
+
+  finetune --model.name=FacebookAI/roberta-base --data.train=reviews.csv --out=runs/reviews
+
+Other commands:
+  finetune compare    fine-tune several models alike, and tell whether they differ
+  finetune predict    write a fine-tuned model's predictions for new text
+"""
+COMMANDS = {"compare": finetune_compare.main, "predict": finetune_predict.main}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with as_command(arguments) as words:
+        if words and words[0] in COMMANDS:
+            COMMANDS[words[0]](words[1:])
+            return
+        config = parse_config(FinetuneConfig, words, "finetune", DESCRIPTION)
+        check(config)
+        result = train_and_report(config)
+        for warning in _doubts(config.folder, result.metrics):
+            log.info(warning)
+
+
+def _doubts(run: Path, metrics: dict[str, float]) -> Iterator[str]:
+    """About the metrics just printed. What was said at the start has long scrolled away."""
+    from pipeline.finetuning.example_scores import Scores, scores_path, step_of
+
+    for name, share in RunFolder(run).read().get("facts", {}).get("near_copies", {}).items():
+        yield f"Warning: {share:.1%} of the {name} texts have a near-copy in training, which flatters their scores."
+    with suppress(UserError):  # the scores have been deleted
+        if fault := Scores.load(scores_path(run, step_of(run, metrics))).collapse:
+            yield f"Warning: the model {fault} on the validation set. Train for longer, or try another optim.lr."

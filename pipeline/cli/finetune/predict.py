@@ -1,0 +1,76 @@
+"""Predict with a fine-tuned model. Each row of the inputs is written, in order, with `prediction` and `score`.
+
+Where the inputs have labels, the task's metrics are printed too. The fields are by default those of the model's run.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import yaml
+
+from data_prep.common.durable import user_path
+from data_prep.common.errors import UserError
+from pipeline.cli.shared import command_parser, positive
+from pipeline.config.earlier_runs import CONFIG_FILE, recorded_settings
+from pipeline.config.loader import config_from_arguments
+from pipeline.finetuning.settings import FinetuneConfig, check_reading
+from pipeline.launch.ranks import own_place
+from pipeline.runs.folder import RUN_FILE
+from pipeline.system.notices import figure, report
+
+SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
+FIELDS = ("text_field", "pair_field", "label_field")
+SETTINGS = (
+    *(f"data.{name}" for name in (*FIELDS, "format", "encoding", "max_length")),
+    *("train.precision", "model.trust_remote_code", "model.transform"),
+)
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = command_parser("finetune predict", __doc__)
+    parser.add_argument("model", metavar="RUN_OR_MODEL", help="a finished run, a model's folder or a hub id")
+    parser.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or globs; plain text by the line")
+    parser.add_argument("--out", metavar="FILE", required=True, type=user_path, help=f"ends in {', '.join(SUFFIXES)}")
+    parser.add_argument("--batch-size", metavar="N", type=positive, default=32, help="rows at once (default: 32)")
+    for key in SETTINGS:
+        parser.add_argument(f"--{key}", metavar="VALUE", help="as for finetune")
+    options = parser.parse_intermixed_args(arguments)
+    if options.out.suffix.lower() not in SUFFIXES or options.out.is_dir():
+        raise UserError(f"--out must be a file whose name gives its format: {', '.join(SUFFIXES)}.")
+    if own_place().count > 1:
+        raise UserError("predict runs in one process. Start it without a launcher.")
+    given = {key: value for key in SETTINGS if (value := getattr(options, key)) is not None}
+    config = config_from_arguments(FinetuneConfig, [f"--{key}={value}" for key, value in given.items()])
+    _take_from_run(config, options.model, given)
+
+    from pipeline.inference.predictions import predict
+    from pipeline.inference.predictor import Predictor
+
+    precision = config.train.precision
+    predictor = Predictor(config, options.batch_size, None if precision == "auto" else precision)
+    check_reading(config.data, predictor.kind.name)
+    reader = predictor.kind.reader(config.data, needs_labels="data.label_field" in given)
+    if metrics := predict(predictor, reader, options.inputs, options.out):
+        report("\n".join(f"{name} {figure(value)}" for name, value in metrics.items()))
+
+
+def _take_from_run(config: FinetuneConfig, name: str, given: dict[str, str]) -> None:
+    """Sets the model and, if it is a run's, the task and the fields that are not given. Never any code to run."""
+    place = user_path(name)
+    is_run = (place / RUN_FILE).is_file()
+    run = place if is_run else place.resolve().parent if place.resolve().name == "model" else None
+    config.model.name = str(place / "model" if is_run else place)
+    if is_run and not (place / "model").is_dir():
+        raise UserError(f"{place} has no model yet. Finish the run, or give the folder that `pretrain export` writes.")
+    settings = recorded_settings(run)
+    if not run or "task" not in settings:
+        return
+    config.task = settings["task"]
+    config.data.max_target_length = settings["data.max_target_length"]
+    saved: dict[str, Any] = {}
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+        saved = dict(yaml.safe_load((run / CONFIG_FILE).read_bytes())["data"])
+    for field in FIELDS:
+        if f"data.{field}" not in given and saved.get(field):
+            setattr(config.data, field, str(saved[field]))

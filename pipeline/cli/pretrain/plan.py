@@ -1,0 +1,107 @@
+"""`pretrain plan`"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from pipeline.cli.shared import parse_config, positive
+from pipeline.config import PretrainConfig
+from pipeline.system.imports import importing
+from pipeline.system.notices import byte_size, duration, report
+from pipeline.tasks import in_every_process
+
+UTILISATION = 0.4
+DESCRIPTION = f"""Run a few real steps, write nothing, and report the run's size, memory, disk, speed and hours.
+Takes the arguments of pretrain, and --json to print one object.
+
+With --nodes N or --gpus TYPE:N (on each node, as a100:8), it loads no weights and estimates the same for that
+hardware. --utilisation SHARE is how much of the GPUs' peak rate the hours assume (default: {UTILISATION})."""
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("pretrain plan", add_help=False, allow_abbrev=False)
+    parser.add_argument("--nodes", type=positive)
+    parser.add_argument("--gpus")
+    parser.add_argument("--utilisation", "--utilization", type=_share)
+    parser.add_argument("--json", action="store_true")
+    options, settings = parser.parse_known_args(arguments)
+    config = parse_config(PretrainConfig, settings, "pretrain plan", DESCRIPTION)
+    if options.nodes or options.gpus is not None:
+        with importing():
+            from pipeline.experiments.dry_runs import plan_elsewhere
+        found = plan_elsewhere(config, options.nodes or 1, options.gpus, options.utilisation or UTILISATION)
+    elif options.utilisation:
+        raise UserError("--utilisation is for an estimate. Drop it, or name the hardware, as in --gpus a100:8.")
+    else:
+        found = in_every_process("pipeline.experiments.dry_runs:plan", config)
+    report(json.dumps(found) if options.json else described(found))
+    warn(found)
+
+
+def described(found: dict[str, Any]) -> str:
+    sizes = {key.removesuffix("_bytes"): byte_size(found[key] or 0) for key in found if key.endswith("_bytes")}
+    lines = {"parameters": f"{found['parameters']:,}", "steps": f"{found['steps']:,}"}
+    if found["trained_parameters"] < found["parameters"]:
+        lines["parameters"] += f", of which {found['trained_parameters']:,} are trained"
+    if not found["phases"]:
+        lines["steps"] += " of {batch_size} blocks, in micro-batches of {micro_batch_size}".format(**found)
+    for phase in found["phases"]:
+        lines[f"phase {phase['number']}"] = "steps {first_step:,} to {last_step:,}: {summary}".format(**phase)
+    lines["tokens"] = f"{found['tokens']:,}"
+    lines["passes"] = ", ".join(f"{count:,.2f} over {name}" for name, count in found["passes"].items())
+    lines |= _estimated(found, sizes) if found["estimated"] else _measured(found, sizes)
+    return "\n".join(f"{label:12}{text}" for label, text in lines.items())
+
+
+def warn(found: dict[str, Any]) -> None:
+    if found["disk_bytes"] > found["free_disk_bytes"]:
+        log.warning("the checkpoints will not fit on this disk. Lower checkpoint.keep, or choose another out.")
+    if found["estimated"] and found["peak_memory_bytes"] > (found["device_memory_bytes"] or float("inf")):
+        log.warning(
+            "the run is unlikely to fit on these GPUs. Lower train.micro_batch_size, set "
+            "train.gradient_checkpointing=true, or share the model among more GPUs with train.strategy=fsdp."
+        )
+
+
+def _measured(found: dict[str, Any], sizes: dict[str, str]) -> dict[str, str]:
+    return {
+        "memory": "{peak_memory} a process, on a device with {device_memory}".format(**sizes),
+        "disk": "{checkpoint} a checkpoint, at most {disk} in all, {free_disk} free".format(**sizes),
+        "speed": "{tokens_per_s:,.0f} tokens/s, {mfu:.0%} FLOPs utilisation".format(**found),
+        "time": _hours(found["hours"]),
+    }
+
+
+def _estimated(found: dict[str, Any], sizes: dict[str, str]) -> dict[str, str]:
+    nodes = f"{found['nodes']} nodes" if found["nodes"] > 1 else "1 node"
+    lines = {"hardware": "{processes} x {device} on {}; {strategy}, {precision}".format(nodes, **found)}
+    if found["device"] != "CPU":
+        size = sizes["device_memory"] if found["device_memory_bytes"] else "unknown size (name it, as in a100-80gb:8)"
+        lines["GPU memory"] = f"about {sizes['peak_memory']} on each GPU, of {size}"
+    time = "not known: that takes 16-bit precision and a GPU type with a listed rate, such as a100 or h100"
+    if rate := found["peak_flops_per_s"]:
+        left = f" for the last {found['steps_left']:,} steps" if found["steps_left"] < found["steps"] else ""
+        time = f"about {_hours(found['hours'])}{left}, at {found['mfu']:.0%} of {rate / 1e12:,.0f} TFLOP/s a GPU"
+    return lines | {
+        "host memory": f"about {sizes['host_memory']} on each node",
+        "disk": "about {checkpoint} a checkpoint, at most {disk} in all, {free_disk} free".format(**sizes),
+        "time": time,
+        "estimates": "micro-batch, memory, disk and time come from the model's shapes: no step was taken",
+    }
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.2f} hours" + f" ({duration(3600 * hours)})" * (hours < 1)
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = 0
+    if not 0 < share <= 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a share, such as 0.4 or 40%")
+    return share

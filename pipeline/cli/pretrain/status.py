@@ -1,0 +1,93 @@
+"""Show how far runs are: state, progress, last losses and checkpoints, side by side."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from data_prep.common.durable import user_path
+from data_prep.common.errors import UserError
+from pipeline.cli.shared import command_parser
+from pipeline.runs.checkpoint import checkpoints_in
+from pipeline.runs.folder import HISTORY_FILE, RunFolder
+from pipeline.runs.history import as_figure, latest, read_history
+from pipeline.runs.lease import is_leased
+from pipeline.system.notices import duration, figure, short
+
+FORMS: dict[str, Callable[[Any], str]] = {
+    "train/loss": figure,
+    "train/tokens": short,
+    "perf/tokens_per_s": "{:,.0f}".format,
+}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = command_parser("pretrain status", __doc__)
+    parser.add_argument("runs", nargs="+", type=user_path, metavar="RUN", help="a run folder")
+    parser.add_argument("--json", action="store_true", help="print a list with an object for each run")
+    options = parser.parse_args(arguments)
+    statuses = [status_of(run) for run in options.runs]
+    if options.json:
+        print(json.dumps(statuses))
+        return
+    columns = [_cells(status) for status in statuses]
+    headers = [Column(Text(status["run"]), overflow="fold") for status in statuses]
+    table = Table(Column(overflow="fold"), *headers, box=None, pad_edge=False)
+    for label in dict.fromkeys(label for cells in columns for label in cells):
+        if any(cells.get(label) for cells in columns):
+            table.add_row(Text(label), *(Text(cells.get(label) or "-") for cells in columns))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def status_of(run: Path) -> dict[str, Any]:
+    status = RunFolder(run).read()
+    checkpoints = checkpoints_in(run)
+    if not status and not checkpoints:
+        raise UserError(f"{run} is not a run folder. Name the out of a run that has started.")
+    state = status.get("state", "unknown")
+    metrics = latest(read_history(run / HISTORY_FILE))
+    saved: dict[str, Any] = {}
+    with suppress(OSError, ValueError, IndexError):  # there is none, it is damaged, or the run has just removed it
+        saved = checkpoints[-1].state
+    return {
+        "run": str(run),
+        "state": "killed" if state == "running" and not is_leased(run) else state,
+        "step": max(metrics.pop("step", 0), saved.get("step", 0)),
+        "steps": (status or saved).get("record", {}).get("steps"),
+        "phases": status.get("phases", []),
+        "metrics": metrics,
+        "checkpoints": [checkpoint.step for checkpoint in checkpoints],
+        "best": saved.get("best", {}).get("step"),
+        "restarts": len(status.get("starts", [])[1:]),
+        "diagnoses": status.get("diagnoses", {}),
+    }
+
+
+def _cells(status: dict[str, Any]) -> dict[str, str | None]:
+    step = status["step"]
+    steps = status["steps"]
+    metrics = status["metrics"]
+    left = metrics.get("perf/eta_s") if status["state"] != "finished" else None
+    forms = FORMS | {key: partial(as_figure, key) for key in metrics if key.startswith("eval/")}
+    return {
+        "state": status["state"],
+        "step": f"{step:,} of {steps:,} ({step / steps:.0%})" if steps else f"{step:,}",
+        **{f"phase {phase['number']}": _phase_cell(phase, step) for phase in status["phases"]},
+        "time left": duration(left) if left else None,
+        **{key: form(metrics[key]) if metrics.get(key) is not None else None for key, form in forms.items()},
+        "checkpoints": ", ".join(f"{each}{' (best)' * (each == status['best'])}" for each in status["checkpoints"]),
+        "restarts": str(status["restarts"]),
+        "diagnoses": ", ".join(status["diagnoses"]),
+    }
+
+
+def _phase_cell(phase: dict[str, Any], step: int) -> str:
+    state = "done" if step >= phase["last_step"] else "under way" if step >= phase["first_step"] - 1 else "to come"
+    return "{state}, steps {first_step:,} to {last_step:,}: {summary}".format(state=state, **phase)

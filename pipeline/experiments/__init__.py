@@ -1,0 +1,1 @@
+"""Work on runs before and after their training: plans, sweeps and comparisons."""

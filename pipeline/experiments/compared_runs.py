@@ -1,0 +1,58 @@
+"""The finished runs of `finetune compare`: their scores on every set, and no state that only training needs."""
+
+from dataclasses import replace
+from math import isclose
+from pathlib import Path
+
+from data_prep.common import durable
+from data_prep.common.notices import log
+from pipeline.experiments.model_comparison import FinishedRun
+from pipeline.finetuning.example_scores import Scores, scores_path, step_of
+from pipeline.finetuning.examples import Example, fingerprint
+from pipeline.finetuning.settings import FinetuneConfig
+from pipeline.inference.predictor import Predictor
+from pipeline.runs.checkpoint import checkpoints_in
+from pipeline.runs.folder import RunFolder
+from pipeline.system.hardware import release_memory
+
+
+def drop_checkpoints(config: FinetuneConfig) -> None:
+    """model/ has the weights. Only what checkpoint.pin or checkpoint.keep asks for stays."""
+    if config.checkpoint.keep > 1:
+        return
+    for checkpoint in checkpoints_in(config.folder):
+        if checkpoint.step not in config.checkpoint.pin:
+            with durable.writing(checkpoint.path):
+                durable.remove(checkpoint.path)
+
+
+def finished_run(config: FinetuneConfig, sets: dict[str, list[Example]]) -> FinishedRun:
+    """Its exported model, which need not be the last, is run on those of `sets` that it has not been scored on."""
+    metrics = RunFolder(config.folder).read()["results"]
+    step = step_of(config.folder, metrics)
+    scores = {"eval/": Scores.load(scores_path(config.folder, step))}
+    paths = {name: scores_path(config.folder, step, fingerprint(examples)) for name, examples in sets.items()}
+    if new := {name: path for name, path in paths.items() if not path.exists()}:
+        log.info(f"Scoring {config.folder / 'model'} on {', '.join(new)}.")
+        _score(config, {path: sets[name] for name, path in new.items()})
+        release_memory()
+    for name, path in paths.items():
+        prefix = f"eval/{name}/"
+        scores[prefix] = Scores.load(path)
+        own = {prefix + key: value for key, value in scores[prefix].metrics().items()}
+        if not isclose(metrics.get(f"{prefix}loss", -1), own[f"{prefix}loss"], rel_tol=1e-4):  # of another file, if any
+            metrics = {key: value for key, value in metrics.items() if not key.startswith(prefix)}
+            if config.eval.metrics:
+                log.warning(f"{config.folder} was trained without the set {name}, which lacks your own metrics.")
+        metrics |= own
+    return FinishedRun(config.folder, config.seed, metrics, scores)
+
+
+def _score(config: FinetuneConfig, sets: dict[Path, list[Example]]) -> None:
+    """In the run's own precision and micro-batches, as if it had been given these sets from the start."""
+    record = RunFolder(config.folder).read()["record"]
+    exported = replace(config.model, name=str(config.folder / "model"))
+    own = replace(config, model=exported, task=record["settings"]["task"])
+    predictor = Predictor(own, record["choices"]["micro_batch_size"], record["choices"]["precision"])
+    for path, examples in sets.items():
+        predictor.kind.score(examples, predictor(examples)).save(path)

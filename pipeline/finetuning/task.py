@@ -1,0 +1,121 @@
+"""Fine-tuning as a task: labelled examples, and a pretrained model with the head for them."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from math import ceil
+
+from transformers import PreTrainedConfig
+
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from pipeline.batch import RowShape
+from pipeline.data.hashing import HASH_VERSION
+from pipeline.finetuning import model as fitting
+from pipeline.finetuning.batches import ORDER_VERSION, ExampleSource
+from pipeline.finetuning.encoding import Encoded, Encoder
+from pipeline.finetuning.evaluation import LabelledSet
+from pipeline.finetuning.examples import Example, fingerprint
+from pipeline.finetuning.settings import DEFAULT_MAX_LENGTH, TEXT_TO_TEXT, FinetuneConfig
+from pipeline.finetuning.splits import load_splits
+from pipeline.model import architecture as shape
+from pipeline.model.build import ModelSpec
+from pipeline.model.scorer import Scoring
+from pipeline.objectives.base import MANY_UNKNOWN, unknown_id
+from pipeline.training.task import Task
+
+# They say how to read the examples, whose fingerprints stand in for them on resume.
+READING = ("validation_share", "validation_group", "text_field", "pair_field", "label_field", "format", "encoding")
+
+
+def finetuning_task(config: FinetuneConfig, saved_architecture: PreTrainedConfig | None = None) -> Task:
+    """With the architecture of a checkpoint, model.name need not be within reach."""
+    architecture = saved_architecture or shape.load_architecture(config.model)
+    task = fitting.task_of(config, architecture)
+    generates = task == TEXT_TO_TEXT
+    if config.data.max_target_length and not generates:
+        raise UserError(f"data.max_target_length is for text-to-text, and this run is {task}. Drop it.")
+    splits = load_splits(config, fitting.KINDS[task])
+    for leak in splits.leaks:
+        log.info(str(leak))
+    kind = fitting.KINDS[task](fitting.name_classes(architecture, fitting.KINDS[task], splits.classes))
+    tokenizer = fitting.load_tokenizer(architecture.name_or_path, architecture, config.model.trust_remote_code)
+    skeleton = shape.skeleton(architecture, kind.family, config.model)
+    encoder = fitting.encoder_for(skeleton, tokenizer, config.data, config.model.positions or DEFAULT_MAX_LENGTH)
+    train = kind.encode(encoder, splits.train)
+    sets = [
+        LabelledSet(name, examples, kind, encoder, config.folder)
+        for name, examples in [(None, splits.validation), *splits.others.items()]
+    ]
+    tokenizer("")  # or the last truncation would be saved with it
+    lengths = train.lengths
+    places = [splits.train[number].place for number in train.owners or range(len(train))]
+    longest_target = int(lengths[:, 1].max())
+    most_tokens = min(encoder.max_target_length, 2 * longest_target)
+    generation = fitting.greedy_generation(architecture, most_tokens) if generates else None
+
+    @cache
+    def source(batch_size: int) -> ExampleSource:
+        grouped = config.data.group_by_length
+        bucketed = config.train.compile not in (False, "loss")
+        return ExampleSource(train, places, batch_size, config.seed, grouped, bucketed)
+
+    def describe_data(source: ExampleSource, steps: int) -> list[str]:
+        classes = f" into {len(kind.classes):,} classes" if kind.classes else ""
+        buckets = "" if source.buckets is None else f", in {len(source.buckets)} bucket lengths"
+        return [
+            f"{task}{classes}, {source.epochs_by(steps):,.2f} epochs; {source.padding():.1%} padding{buckets}",
+            *_describe_sets(encoder, [("train", splits.train, train)]),
+            *_describe_sets(encoder, [(each.name or "validation", each.examples, each.encoded) for each in sets]),
+        ]
+
+    fingerprints = {"train": fingerprint(splits.train), "validation": fingerprint(splits.validation)}
+    return Task(
+        model=ModelSpec(config.model, architecture, kind.family, tokenizer, generation=generation),
+        scoring=Scoring(kind.family),
+        source=lambda stretch: source(stretch.batch_size),
+        weights={fingerprints["train"]: 1.0},
+        validation=[*sets],
+        identity={
+            **{f"data.{name}": None for name in READING},
+            **{f"data.{name}": f"examples {digest}" for name, digest in fingerprints.items()},
+            "data.max_length": encoder.max_length,
+            "data.max_target_length": encoder.max_target_length if generates else None,
+            "data.order": [HASH_VERSION, ORDER_VERSION],
+            "task": task,
+            "model.classes": sorted(kind.classes),  # under model, so that a branch cannot change them
+        },
+        shape=RowShape(int(lengths.max(axis=0).sum()), ceil(lengths.sum(axis=1).mean()), True, longest_target),
+        facts={
+            "task": task,
+            "headline": kind.headline,
+            **({"classes": len(kind.classes)} if kind.classes else {}),
+            "examples": {"train": len(splits.train), "validation": len(splits.validation)},
+            "fingerprints": fingerprints,
+            "near_copies": {leak.name: leak.count / leak.size for leak in splits.leaks},
+            "max_length": encoder.max_length,
+        },
+        describe_data=describe_data,
+        exports_best=True,
+    )
+
+
+def _describe_sets(encoder: Encoder, sets: list[tuple[str, Sequence[Example], Encoded]]) -> Iterator[str]:
+    for name, examples, encoded in sets:
+        unknown = unknown_id(encoder.tokenizer)
+        text_tokens = encoded.lengths[:, 0].sum() - len(encoded) * encoder.tokenizer.num_special_tokens_to_add()
+        lost_share = sum((ids == unknown).sum() for ids in encoded.columns["input_ids"]) / max(1, text_tokens)
+        if lost_share > MANY_UNKNOWN:
+            yield f"Warning: {lost_share:.0%} of the {name} tokens are unknown to the tokenizer. Try another model."
+        line = f"{name}: {len(examples):,} examples, {encoded.cut_inputs:,} ({encoded.cut_inputs / len(examples):.1%})"
+        line += f" {'split into windows of' if encoded.owners else 'truncated to'} {encoder.max_length} tokens"
+        if not encoded.lengths[:, 1].any():
+            yield line
+            continue
+        share = encoded.cut_targets / len(examples)
+        yield f"{line}; {encoded.cut_targets:,} targets ({share:.1%}) truncated to {encoder.max_target_length}"
+        targets = zip(examples, encoded.columns["labels"], strict=True)
+        if unknown is not None and (lost := [e for e, ids in targets if unknown in ids]):
+            yield (
+                f"Warning: {len(lost):,} {name} targets hold characters that the tokenizer lacks, which the model "
+                f"can never generate (the first: {lost[0].place})."
+            )

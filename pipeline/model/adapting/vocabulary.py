@@ -1,0 +1,136 @@
+"""Make sure that a corpus's ids mean to a loaded model what they meant to the tokenizer."""
+
+import copy
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from data_prep.tokenizing.loading import has_vocabulary
+from pipeline.config import GivenModel, ModelConfig
+from pipeline.model.adapting.spelling import spelling_of
+from pipeline.model.adapting.transfer import old_pieces
+from pipeline.model.fast.kernels import replaced
+from pipeline.model.loading.adapter_folder import tokenizer_place
+
+PROBE = "The Quick brown fox paid 1,984 euros\nat the café."
+
+
+def source_of(config: ModelConfig) -> str | None:
+    """The folder or Hub id that the model comes from."""
+    if isinstance(config, GivenModel):
+        return config.module.name_or_path
+    return config.name and tokenizer_place(config.name)
+
+
+def check_tokenizer(
+    config: ModelConfig, tokenizer: PreTrainedTokenizerBase, embedding_rows: int
+) -> tuple[PreTrainedTokenizerBase, dict[int, list[int]]]:
+    """Refuse a foreign tokenizer, unless the model is to be transferred to it.
+
+    Returns the tokenizer to export, and the corpus's added tokens, each with its pieces in the model's own.
+    """
+    if config.vocabulary == "transfer":
+        return _transferred(own_tokenizer(config), tokenizer), {}
+    if not (name := source_of(config)):  # an object made in memory, whose maker chose the ids
+        return tokenizer, {}
+    vocabulary = tokenizer.get_vocab()
+    own = _tokenizer_of(name, config.trust_remote_code)
+    foreign = UserError(
+        f"The corpus was made with another tokenizer than that of '{name}'. "
+        f"Run prep again with --tokenizer {name}, or set model.vocabulary=transfer to move the model to the corpus's."
+    )
+    if own is None:
+        if max(vocabulary.values()) >= embedding_rows:
+            raise foreign
+        log.warning(f"'{name}' comes without a tokenizer, so it cannot be checked against the corpus's.")
+        return tokenizer, {}
+    own_vocabulary = own.get_vocab()
+    added = {vocabulary[token]: token for token in vocabulary.keys() - own_vocabulary.keys()}
+    lacking = own_vocabulary.items() - vocabulary.items()
+    # A chat model may have added tokens that its base's tokenizer lacks.
+    if lacking and (added or not all(t not in vocabulary and t in own.get_added_vocab() for t, _ in lacking)):
+        raise foreign
+    ids = tokenizer.encode(PROBE, add_special_tokens=False)
+    if not added.keys() & ids and ids != own.encode(PROBE, add_special_tokens=False):
+        raise foreign
+    spellings = (spelling_of(own), spelling_of(tokenizer)) if added else ()
+    pieces = {number: old_pieces(token, *spellings) for number, token in added.items()}
+    return _exported(own, tokenizer, set(added.values())), pieces
+
+
+def own_tokenizer(config: ModelConfig) -> PreTrainedTokenizerBase:
+    """The one to transfer from."""
+    name = source_of(config)
+    if not name or (own := _tokenizer_of(name, config.trust_remote_code)) is None:
+        raise UserError(
+            f"model.vocabulary=transfer needs the model's own tokenizer, and {repr(name) if name else 'this object'} "
+            "comes without one. Save the model and its tokenizer into one folder, and continue that."
+        )
+    return own
+
+
+def _transferred(own: PreTrainedTokenizerBase, corpus: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """The corpus's tokenizer, with those settings of the model's that still hold."""
+    exported = copy.deepcopy(corpus)
+    exported.padding_side = own.padding_side
+    exported.model_max_length = own.model_max_length
+    if own.chat_template and not corpus.chat_template:
+        lacking = own.get_added_vocab().keys() - corpus.get_added_vocab().keys()
+        if used := sorted(token for token in lacking if token.strip() and token in str(own.chat_template)):
+            log.warning(f"the corpus's tokenizer lacks {used[0]}, so the export is without the chat template.")
+        else:
+            exported.chat_template = own.chat_template
+    return exported
+
+
+def _exported(
+    own: PreTrainedTokenizerBase, corpus: PreTrainedTokenizerBase, added: set[str]
+) -> PreTrainedTokenizerBase:
+    """The model's own settings hold, except where it has none or the corpus's use an added token."""
+    exported = copy.deepcopy(corpus) if added else own
+    for setting in ("chat_template", *own.SPECIAL_TOKENS_ATTRIBUTES):
+        ours = getattr(own, setting)
+        theirs = getattr(corpus, setting)
+        chosen = theirs if not ours or (theirs and any(token in str(theirs) for token in added)) else ours
+        if chosen != getattr(exported, setting):
+            setattr(exported, setting, chosen)
+    exported.padding_side = own.padding_side
+    exported.model_max_length = own.model_max_length
+    return exported
+
+
+@torch.no_grad()
+def grow_embeddings(model: PreTrainedModel, needed_rows: int, added: dict[int, list[int]]) -> None:
+    """An added token starts as the mean of the pieces it replaces. Embeddings never shrink."""
+    rows = model.get_input_embeddings().weight.shape[0]
+    if needed_rows > rows:
+        # Resizing ties all that the config says is tied, and T5's says so even of a head with its own weights.
+        as_loaded = replaced(model, "tie_weights", partial(model.tie_weights, recompute_mapping=False))
+        with as_loaded if has_own_head(model) else nullcontext():
+            model.resize_token_embeddings(needed_rows, mean_resizing=False)
+        log.info(f"The embeddings grow from {rows} to {needed_rows} rows for the tokenizer's added tokens.")
+    head = model.get_output_embeddings()
+    for table in (model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None)):
+        if table is not None and (added or needed_rows > rows):
+            table[rows:] = table[:rows].mean(dim=0)
+            for number, pieces in added.items():
+                table[number] = table[pieces or slice(rows)].mean(dim=0)
+
+
+def has_own_head(model: PreTrainedModel) -> bool:
+    """Whether the output layer is apart from the embeddings, although the config ties them."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    return is_tied and head is not None and head is not getattr(model.get_input_embeddings(), "weight", head)
+
+
+def _tokenizer_of(name: str, trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception:  # with no files, each tokenizer class fails in its own way
+        return None
+    return tokenizer if has_vocabulary(tokenizer) else None

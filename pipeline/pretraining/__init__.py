@@ -1,0 +1,1 @@
+"""Pretraining: the `Task` that trains a language model on corpora."""

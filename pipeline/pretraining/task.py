@@ -1,0 +1,270 @@
+"""Pretraining as a task: corpora, an objective, and a model that fits both."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from data_prep.common.user_code import name_of
+from pipeline.batch import NO_TARGET, Arrays, MicroBatch, Rows, RowShape
+from pipeline.config import GivenModel, ObjectiveConfig, PretrainConfig
+from pipeline.config.families import DENOISE, MLM, SPAN
+from pipeline.config.loader import as_tree
+from pipeline.config.phases import phase_configs
+from pipeline.data.blocks import BlockSource, validation_rows
+from pipeline.data.hashing import HASH_VERSION
+from pipeline.data.order import Stretch
+from pipeline.engines import Engine
+from pipeline.model import architecture as shape
+from pipeline.model.build import ModelSpec
+from pipeline.model.scorer import Scoring
+from pipeline.monitor.evaluation import loss_metrics
+from pipeline.monitor.metrics import UserMetrics
+from pipeline.monitor.prompts import Prompts
+from pipeline.objectives import CheckedObjective, is_built_in, named_family
+from pipeline.objectives.base import MANY_UNKNOWN, VERSION, special_ids, unknown_id
+from pipeline.pretraining.corpora import Corpora, Mixture, fingerprints_in, open_corpora
+from pipeline.pretraining.minimal_pairs import pair_sets
+from pipeline.runs.history import Row
+from pipeline.training.task import Task
+
+LOOKED_AT_BLOCKS = 32
+NEAR_RANDOM = 0.9  # of the loss of a uniform guess
+
+
+def pretraining_task(
+    config: PretrainConfig,
+    saved_architecture: PreTrainedConfig | None = None,
+    earlier: dict[str, Any] | None = None,
+    is_resumed: bool = False,
+) -> Task:
+    """With the architecture of a checkpoint, model.name need not be within reach any more.
+
+    `earlier` are the recorded settings of the run that this one resumes or branches from.
+    """
+    configs: list[PretrainConfig] = phase_configs(config)
+    began_with = fingerprints_in(earlier) if earlier and is_resumed else []
+    corpora = open_corpora([each.data for each in configs], config.eval.sets, began_with)
+    tokenizer = corpora.first.load_tokenizer()
+    size = corpora.block_size
+    model, first_position = _model_for(config, corpora, tokenizer, saved_architecture, earlier or {})
+    family = model.family
+    Prompts(config.eval.prompts, model)  # what it refuses, it refuses before a job is queued
+
+    isolate = config.data.isolate_documents
+    if isolate and (family.is_encoder_decoder or config.model.attention.startswith("flash")):
+        raise UserError("data.isolate_documents works with mlm or causal, and SDPA or eager attention. Turn it off.")
+    has_versions = is_built_in(config.objective) and (
+        family is SPAN or any(each.objective.whole_word for each in configs)
+    )
+    version = VERSION
+    if earlier and (family is SPAN or earlier["objective.whole_word"] or "data.masks" in earlier):
+        version = earlier.get("data.masks", 1)  # it keeps the masks that it began with
+
+    def checked(objective: ObjectiveConfig) -> CheckedObjective:
+        return CheckedObjective(objective, family, tokenizer, first_position if isolate else None, version)
+
+    objectives = [checked(each.objective) for each in configs]
+    training = objectives[0]
+    if isolate and training.loss:
+        raise UserError("data.isolate_documents cannot reach into an objective's own loss. Turn it off.")
+    # A built-in objective is evaluated alike in every run, however it was trained.
+    evaluation = checked(
+        ObjectiveConfig(mask_rate=config.eval.mask_rate) if is_built_in(config.objective) else config.objective
+    )
+    names = {corpus.fingerprint: name for name, corpus in corpora.training.items()}
+    by_fingerprint = {corpus.fingerprint: corpus for corpus in corpora.training.values()}
+
+    def parts_of(mixture: Mixture, objective: CheckedObjective) -> dict[str, Any]:
+        """Those of the task that differ between phases."""
+        size = mixture.block_size
+        max_targets = max(objective.most_targets(size) or 0, evaluation.most_targets(size) or 0) or None
+        return {
+            "scoring": Scoring(family, max_targets, isolate, objective.loss, model.is_stock),
+            "shape": RowShape(size, size),
+            "source": lambda stretch: BlockSource(
+                by_fingerprint, names, stretch, size, config.seed, objective.collate_samples
+            ),
+            "weights": {corpora.training[name].fingerprint: weight for name, weight in mixture.weights.items()},
+            "block_size": size,
+        }
+
+    first, *later = map(parts_of, corpora.mixtures, objectives)
+    if not earlier:
+        _check_unknown_tokens(corpora, tokenizer)
+    unigram_loss = corpora.unigram_loss(special_ids(tokenizer) if family.is_framed else [])
+
+    def describe_data(source: BlockSource, steps: int) -> list[str]:
+        passes = source.passes_by(steps)
+        shares = {name: "" if later else f"{weight:.1%} of the tokens, " for name, weight in corpora.weights.items()}
+        lines = [f"{name}: {shares[name]}{count:,.2f} passes" for name, count in passes.items()]
+        return lines + ([f"unigram baseline {unigram_loss:.3f}"] if unigram_loss else [])
+
+    def check_first_loss(loss: float | None) -> None:
+        uniform = math.log(corpora.first.vocab_size)
+        is_as_published = model.is_continued and config.model.vocabulary == "same"
+        if is_as_published and not training.loss and loss and loss > NEAR_RANDOM * uniform:
+            log.warning(
+                f"the model starts at a loss of {loss:.2f}, and a random one at {uniform:.2f}. Unless its "
+                "head is new or was tuned for another task, check that its weights, the corpus's tokenizer and "
+                "model.config belong together."
+            )
+
+    identity: dict[str, Any] = {
+        "data.path": None,
+        "data.sources": [],
+        "data.fingerprints": first["weights"],
+        "data.tokenizer": corpora.first.tokenizer_fingerprint,
+        "data.block_size": size,
+        "data.order": HASH_VERSION,
+        "objective.name": name_of(training.code),
+        "phases": [_phase_identity(entry, own["weights"]) for entry, own in zip(config.phases, later, strict=True)],
+    }
+    if has_versions and version > 1:
+        identity["data.masks"] = version
+    if isinstance(config.model, GivenModel):
+        identity["model.object"] = type(config.model.module).__name__
+    validation = [
+        BlockSet(
+            name,
+            corpora.weights.get(name, 0.0),
+            validation_rows(held_out, config.eval.max_blocks, evaluation.collate_samples),
+            tokenizer,
+        )
+        for name, held_out in corpora.validation_blocks().items()
+    ]
+    task = Task(
+        model=model,
+        validation=[*validation, *pair_sets(config.eval.pairs, model, size, {*corpora.training, *corpora.watched})],
+        identity=identity,
+        facts={"unigram_loss": unigram_loss, "corpora": _facts(corpora), "validation": _evaluated(corpora, validation)},
+        describe_data=describe_data,
+        check_first_loss=check_first_loss,
+        **first,
+    )
+    task.later = [replace(task, **own) for own in later]
+    for own, settings in zip(task.phases, configs, strict=True):
+        if own is not task or is_built_in(settings.objective):  # what it refuses, it refuses before anything is written
+            looked_at = own.source(Stretch(LOOKED_AT_BLOCKS, own.weights)).rows(1).arrays(range(LOOKED_AT_BLOCKS))
+            if is_built_in(settings.objective) and family is MLM and not earlier:
+                _check_masked_share(looked_at, settings.objective, tokenizer)
+    return task
+
+
+def _model_for(
+    config: PretrainConfig,
+    corpora: Corpora,
+    tokenizer: PreTrainedTokenizerBase,
+    saved: PreTrainedConfig | None,
+    earlier: dict[str, Any],
+) -> tuple[ModelSpec, int]:
+    """The model for the run's longest blocks, and the number of its first position."""
+    longest = max(mixture.block_size for mixture in corpora.mixtures)
+    architecture = saved or shape.load_architecture(config.model)
+    # `auto` once chose span for BART, and a run goes on as it began.
+    named = named_family(config.objective) or (SPAN.name if earlier.get("objective.name") == SPAN.name else None)
+    family = shape.family_of(architecture, config.model, named)
+    model = ModelSpec(config.model, architecture, family, tokenizer, has_corpus_tokenizer=True)
+    if not saved:
+        shape.fit_to_corpus(architecture, family, config.model, tokenizer, longest)
+    first_position = shape.first_position(shape.skeleton(architecture, family, config.model))
+    shape.check_length(architecture, first_position, longest, "data.block_size")
+    takes_framing = family.is_framed or family is DENOISE
+    if not takes_framing and any(corpus.framing.closing is not None for corpus in corpora.training.values()):
+        log.warning("a corpus is framed for an encoder. For a decoder, prep with --opening none --closing none.")
+    return model, first_position
+
+
+def _phase_identity(entry: dict[str, Any], weights: dict[str, float]) -> dict[str, Any]:
+    """As for the first phase, a corpus may move and the micro-batch may change."""
+    identity = {key: as_tree(value) for key, value in entry.items() if key != "train.micro_batch_size"}
+    return identity | {"data.sources": weights} if "data.sources" in entry else identity
+
+
+def _check_unknown_tokens(corpora: Corpora, tokenizer: PreTrainedTokenizerBase) -> None:
+    if (unknown := unknown_id(tokenizer)) is None:
+        return
+    for corpus in corpora.training.values():
+        if unknown == corpus.framing.separator:
+            continue
+        counts = corpus.token_counts("train")
+        share = counts[unknown] / max(1, counts[unknown] + np.delete(counts, special_ids(tokenizer)).sum())
+        message = (
+            f"{share:.0%} of the tokens of {corpus.path} are {tokenizer.unk_token}, which stands for text that the "
+            "tokenizer cannot spell. Run prep with a tokenizer for this text, as `prep tokenizer` makes."
+        )
+        if share > 0.5:
+            raise UserError(message)
+        if share > MANY_UNKNOWN:
+            log.warning(f"{message}")
+
+
+def _check_masked_share(batch: Arrays, config: ObjectiveConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    is_target = batch["labels"] != NO_TARGET
+    is_text = is_target | ~np.isin(batch["input_ids"], special_ids(tokenizer))
+    share = is_target.sum() / max(1, is_text.sum())
+    mend = "Raise data.block_size, and see what the blocks hold with `prep inspect`."
+    if config.whole_word:
+        mend = "The text's words may be too long for that: turn objective.whole_word off, or raise data.block_size."
+    message = f"{share:.1%} of the first blocks' tokens are masked, and objective.mask_rate is {config.mask_rate:.1%}."
+    if share < config.mask_rate / 4:
+        raise UserError(f"{message} {mend}")
+    if not 2 / 3 < share / config.mask_rate < 3 / 2:
+        log.warning(f"{message} {mend}")
+
+
+@dataclass
+class BlockSet:
+    """A corpus's validation blocks."""
+
+    name: str | None
+    share: float
+    rows: Rows
+    tokenizer: PreTrainedTokenizerBase
+    shows_batches: bool = True
+    _bytes: dict[range, int] = field(default_factory=dict)  # of each micro-batch's targets; decoding is slow
+
+    def score(self, engine: Engine, batch: MicroBatch) -> tuple[torch.Tensor, int, int, int]:
+        score = engine.module(**batch.to(engine.processes.device))
+        scoring = engine.scorer.scoring
+        if scoring.family.shifts_labels and not scoring.own_loss and batch.rows not in self._bytes:
+            self._bytes[batch.rows] = self._bytes_in(batch["labels"][:, 1:])
+        return torch.stack([score.loss_sum, score.correct]), batch.targets, batch.tokens, self._bytes.get(batch.rows, 0)
+
+    def summarise(self, engine: Engine, scores: list[Any], step: int, metrics: UserMetrics) -> Row:
+        sums, targets, tokens, text_bytes = zip(*scores, strict=True)
+        loss, correct = torch.stack(sums).double().sum(dim=0).tolist()
+        count = max(1, sum(targets))
+        row = loss_metrics("eval", loss / count, correct / count, engine.scorer.scoring)
+        if any(text_bytes):
+            row["eval/bits_per_byte"] = loss / math.log(2) / sum(text_bytes)
+        return row | {"eval/tokens": sum(tokens)}
+
+    def _bytes_in(self, labels: torch.Tensor) -> int:
+        targets = [row[row != NO_TARGET].tolist() for row in labels]
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return sum(len(self.tokenizer.decode(row, **options).encode()) for row in targets if row)
+
+
+def _facts(corpora: Corpora) -> dict[str, Any]:
+    return {
+        name: {
+            "fingerprint": corpus.fingerprint,
+            "weight": corpora.weights[name],
+            "tokens": {split: int(corpus.token_counts(split).sum()) for split in ("train", "validation")},
+            "counts": {key: corpus.counts[key] for key in ("train", "validation", "dropped")},
+        }
+        for name, corpus in corpora.training.items()
+    }
+
+
+def _evaluated(corpora: Corpora, sets: list[BlockSet]) -> dict[str, Any]:
+    """What two runs must agree in for their losses to be comparable."""
+    named = corpora.training | corpora.watched
+    own = {each.name: {"fingerprint": named[str(each.name)].fingerprint, "share": each.share} for each in sets}
+    return {"block_size": corpora.block_size, "sets": own}

@@ -1,0 +1,1 @@
+"""Run any `Task`: assemble its parts, step, save and finish."""

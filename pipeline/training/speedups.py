@@ -1,0 +1,134 @@
+"""Decide which fast paths a run takes. One that was asked for by name is taken or refused."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from pipeline.config import RunConfig
+from pipeline.config.settled import Execution, Precision, Speedups
+from pipeline.launch.processes import Processes
+from pipeline.model.fast.attention import BLOCK, needs_mask, use_flex
+from pipeline.model.fast.flex_check import flex_obstacle
+from pipeline.model.fast.self_check import DIFFERS, SelfCheck, head_obstacle
+from pipeline.system.hardware import (
+    device_name,
+    missing_compiler,
+    release_memory,
+    versions,
+)
+from pipeline.system.parameters import parameter_count
+from pipeline.training.task import Task
+
+COMPILE_REPAYS_AFTER_S = 300
+NO_FLEX_BACKWARD = {"cpu", "mps"}
+ROUGH_FLOPS = {"cuda": 5e13, "cpu": 1e11}
+
+
+def checked_conditions(
+    config: RunConfig, speedups: Speedups, precision: Precision, processes: Processes
+) -> dict[str, Any]:
+    """What the comparison of the fast paths with the stock model holds for."""
+    machine = {"device": device_name(processes.device), "versions": versions()}
+    return vars(speedups) | {"precision": precision, "attention": config.model.attention} | machine
+
+
+def first_reason(processes: Processes, own: str | None) -> str | None:
+    """What one process cannot do, none does."""
+    return next(filter(None, processes.gather(own)), None)
+
+
+def settle_flex(model: PreTrainedModel, task: Task, execution: Execution, processes: Processes) -> None:
+    """Flex attention in place of a dense mask."""
+    device = processes.device
+    length = task.shape.longest
+    has_blocks_to_skip = length > BLOCK and needs_mask(model.config, task.scoring.isolate_documents, length)
+    if device.type in NO_FLEX_BACKWARD or not has_blocks_to_skip or task.shape.varies or task.scoring.own_loss:
+        return
+    # The check's small model knows nothing of what the user's code has done.
+    reason = missing_compiler(device) if task.model.is_stock else "your own code builds or changes the model"
+    reason = reason or flex_obstacle(model, task.scoring, execution.speedups, execution.precision, device, length)
+    release_memory()  # or the micro-batch would be sized without what the check has used
+    if reason := first_reason(processes, reason):
+        log.info(f"Attention has a dense mask, since flex attention is off: {reason}.")
+    else:
+        use_flex(model)
+
+
+def _check_model(check: SelfCheck, trains: bool, is_conclusive: bool) -> None:
+    """Refuse a model that cannot take a step, or that would learn nothing from it."""
+    kind = check.original.config.model_type
+    scoring = check.scoring
+    failures = {}
+    if trains and scoring.family.is_language_model and not scoring.own_loss:
+        failures[f"takes a step of the {scoring.family.name} objective"] = check.training()
+    if scoring.family.shifts_labels:
+        if (reason := check.look_ahead()) == DIFFERS:
+            raise UserError(f"This {kind} model sees the tokens that it is to predict. Use a decoder.")
+        failures["cannot see the tokens that it is to predict"] = reason
+    for claim, reason in failures.items():
+        message = f"It is not shown that this {kind} model {claim}: {reason}."
+        if reason and is_conclusive:
+            raise UserError(f"{message} Check model.config, or choose another model.")
+        if reason:
+            log.warning(f"{message}")
+
+
+def settle_speedups(
+    config: RunConfig,
+    saved: dict[str, Any],
+    model: PreTrainedModel,
+    task: Task,
+    steps: int,
+    processes: Processes,
+    precision: Precision,
+    no_compiler: str | None,
+) -> Speedups:
+    asked = config.train
+    scoring = task.scoring
+    check = SelfCheck(model, scoring, task.shape.longest)
+    # On the host, a failure proves nothing if the kernels need the GPU or the user's objective gives further inputs.
+    has_own_objective = task.identity.get("objective.name", scoring.family.name) != scoring.family.name
+    _check_model(check, trains=steps > 0, is_conclusive=processes.device.type == "cpu" and not has_own_objective)
+    if scoring.isolate_documents and (reason := check.isolation()):
+        raise UserError(f"data.isolate_documents cannot be used with {model.config.model_type}: {reason}. Turn it off.")
+
+    def decide(key: str, is_worthwhile: bool, obstacle: Callable[[], str | None]) -> bool:
+        wish = getattr(asked, key)
+        if not (saved.get(key, is_worthwhile) if wish == "auto" else wish):
+            return False
+        reason = obstacle()
+        if reason and wish != "auto":
+            raise UserError(f"train.{key} cannot be used with this model here: {reason}. Set train.{key}=false.")
+        if reason:
+            log.info(f"train.{key} is off: {reason}.")
+        return not reason
+
+    def differs(speedups: Speedups) -> str | None:
+        # The run has passed this check, and a resume should not wait for its model to be compiled again.
+        if speedups.compile and saved.get("checked") == checked_conditions(config, speedups, precision, processes):
+            return None
+        return check.speedups(speedups, processes.device, precision)
+
+    has_head = scoring.own_loss is None and model.get_output_embeddings() is not None
+
+    def fast_head_obstacle() -> str | None:
+        if not has_head:
+            return "the loss is not a language model's cross-entropy"
+        # The shrunken copy knows nothing of what the user's code has done to the model.
+        reason = None if task.model.is_stock else head_obstacle(model, scoring.family)
+        return reason or differs(Speedups(fast_head=True))
+
+    fast_head = decide("fast_head", has_head, fast_head_obstacle)
+    checkpointing = decide("gradient_checkpointing", False, lambda: differs(Speedups(fast_head, True)))
+    compiled = Speedups(fast_head, checkpointing, True if asked.compile == "auto" else asked.compile)
+
+    flops = 6 * parameter_count(model) * task.shape.usual * asked.batch_size * steps / processes.count
+    is_long = flops / ROUGH_FLOPS["cpu" if processes.device.type == "cpu" else "cuda"] > COMPILE_REPAYS_AFTER_S
+    routes_tokens = hasattr(model.config, "num_experts_per_tok")  # its shapes change with the data
+    is_worthwhile = is_long and not routes_tokens
+    compiles = decide("compile", is_worthwhile, lambda: no_compiler or differs(compiled))
+    return compiled if compiles else replace(compiled, compile=False)

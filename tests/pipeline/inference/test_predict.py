@@ -1,0 +1,109 @@
+import csv
+import json
+import shutil
+from functools import cache
+
+import pytest
+import torch
+import transformers as hf
+
+from pipeline.inference import predictions
+from tests.pipeline.finetuning.labelled import MAKERS, command, finetune, records, task_files, write
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory, pretrained):
+    @cache
+    def run(task):
+        folder = tmp_path_factory.mktemp(task)
+        files = task_files(folder, "classification" if task == "text-to-text" else task) | {"task": task}
+        model = pretrained("t5" if task == "text-to-text" else "bert")
+        return finetune(folder, model, eval__every=500, data__max_length=8 if task == "tokens" else None, **files)
+
+    return run
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", [*MAKERS, "text-to-text"])
+def test_rows_keep_their_order_and_give_the_runs_own_metrics(tmp_path, tuned, monkeypatch, capsys, task):
+    monkeypatch.setattr(predictions, "STRETCH_ROWS", 5)
+    run, out = tuned(task), tmp_path / "new" / "out.jsonl"
+    moved = shutil.copytree(run / "model", tmp_path / "moved")  # the head alone tells the task
+    for model in (run, moved):
+        capsys.readouterr()
+        assert command("predict", model, run.parent / "b.jsonl", "--out", out, "--batch-size", 2) == 0
+        printed = {f"eval/{key}": float(value) for key, value in map(str.split, capsys.readouterr().out.splitlines())}
+        assert printed == pytest.approx(json.loads((run / "run.json").read_text())["results"], abs=2e-4)
+    rows = lines(out)
+    assert [dict([*row.items()][:-2]) for row in rows] == lines(run.parent / "b.jsonl")
+    assert all([*row][-2:] == ["prediction", "score"] for row in rows)
+    if task == "tokens":
+        assert all(len(row["tokens"]) == len(row["prediction"]) == len(row["score"]) for row in rows)
+    if task == "text-to-text":
+        model, tokenizer = hf.AutoModelForSeq2SeqLM.from_pretrained(moved), hf.AutoTokenizer.from_pretrained(moved)
+        inputs = tokenizer(rows[0]["text"], return_tensors="pt")
+        steps = model.generate(**inputs, output_scores=True, return_dict_in_generate=True).scores
+        assert rows[0]["score"] == pytest.approx(torch.cat(steps).softmax(-1).amax(-1).prod().item(), rel=1e-3)
+
+
+def test_plain_lines_get_what_pipeline_gives(tmp_path, tuned, capsys):
+    run, texts = tuned("classification"), [row["text"] for row in records(9, seed=2)]
+    (tmp_path / "new.txt").write_text("\n".join(texts))
+    capsys.readouterr()
+    assert command("predict", run, tmp_path / "new.txt", "--out", tmp_path / "out.jsonl") == 0
+    assert not capsys.readouterr().out
+    answers = hf.pipeline("text-classification", run / "model")(texts)
+    assert lines(tmp_path / "out.jsonl") == [
+        {"text": text, "prediction": answer["label"], "score": pytest.approx(answer["score"], abs=1e-5)}
+        for text, answer in zip(texts, answers, strict=True)
+    ]
+
+
+def test_a_table_keeps_every_row_and_runs_no_formula(tmp_path, tuned, capsys):
+    texts = ["=1+1", "+a", "-a", "@a", " =a", "\ta", "-1.5", 'one, "two"\nthree', ""]
+    rows = [{"text": text, "score": -2, "=x": None, "label": "new" if text == "@a" else None} for text in texts]
+    source, out = write(tmp_path / "a.jsonl", rows), tmp_path / "out.csv"
+    assert command("predict", tuned("classification"), source, "--out", out) == 0
+    with out.open(newline="", encoding="utf-8") as file:
+        header, *cells = csv.reader(file)
+    assert header == ["text", "'=x", "label", "input_score", "prediction", "score"]
+    assert [row[0] for row in cells] == [*(f"'{text}" for text in texts[:6]), *texts[6:]]
+    assert [bool(row[4]) for row in cells] == [True] * 8 + [False] and cells[0][3] == "-2"
+    printed = capsys.readouterr()
+    assert "1 rows have no text" in printed.err and "1 rows have a label that the model lacks" in printed.err
+    assert printed.out.endswith("accuracy 0.0000\nmacro_f1 0.0000\n") and "\nloss" not in f"\n{printed.out}"
+
+
+def test_the_fields_are_those_of_the_run(tmp_path, pretrained):
+    rows = [{"q": "the a", "a": row["text"], "gold": row["label"]} for row in records()]
+    fields = {"data__text_field": "q", "data__pair_field": "a", "data__label_field": "gold"}
+    run = finetune(tmp_path, pretrained("bert"), data__train=write(tmp_path / "a.jsonl", rows), **fields)
+    assert command("predict", run / "model", tmp_path / "a.jsonl", "--out", tmp_path / "out.jsonl") == 0
+    answer = hf.pipeline("text-classification", run / "model")({"text": "the a", "text_pair": rows[0]["a"]})
+    assert lines(tmp_path / "out.jsonl")[0]["score"] == pytest.approx(answer["score"], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("BASE a.jsonl --out old.csv", "has no head for a task"),
+        ("RUN a.jsonl --out old.xlsx", "gives its format"),
+        ("RUN old.csv --out old.csv", "is one of the inputs"),
+        ("RUN none.csv --out old.csv", "does not exist"),
+        ("RUN a.jsonl --out old.csv --data.label_field=gold", "has no field 'gold'"),
+        ("RUN a.jsonl bad.jsonl --out old.csv", "bad.jsonl, line 2"),
+    ],
+)
+def test_a_refusal_leaves_the_output_as_it_was(tmp_path, monkeypatch, tuned, pretrained, capsys, words, message):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "a.jsonl", records(3))
+    write(tmp_path / "bad.jsonl", [{"text": "a"}, {"text": 1}])
+    (tmp_path / "old.csv").write_text("text\nold\n")
+    models = {"BASE": pretrained("bert"), "RUN": tuned("classification")}
+    assert command("predict", *(models.get(word, word) for word in words.split())) == 2
+    assert message in capsys.readouterr().err
+    assert (tmp_path / "old.csv").read_text() == "text\nold\n" and len([*tmp_path.iterdir()]) == 3
