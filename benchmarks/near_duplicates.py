@@ -8,78 +8,17 @@ Each side runs in a fresh process. prep's time includes tokenizing and writing t
 
 import argparse
 import json
-import os
 import random
 import re
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from benchmarks.prep import median_prep, run
 from benchmarks.results import CORES, report
 
 OVERLAPS = {"above": (0.9, 0.92), "below": (0.58, 0.6)}  # the threshold is 0.8
 SHORT_WORDS = 30
-
-
-def prep(inputs, out, tokenizer):
-    from data_prep.building.preparing import Preparation
-    from data_prep.building.settings import Settings
-
-    preparation = Preparation(inputs, tokenizer, out, Settings(near_duplicates=0.8))
-    preparation.encoder.encode(["Building the back end is start-up."])
-    began = time.perf_counter()
-    corpus = preparation.run()
-    seconds = time.perf_counter() - began
-    splits = ("train", "validation")
-    origins = (corpus.origin(split, number) for split in splits for number in range(corpus.counts[split]["documents"]))
-    places = (re.search(r"(\d+)\.jsonl, line (\d+)$", origin).groups() for origin in origins)
-    return seconds, (f"{file}:{line}" for file, line in places)
-
-
-def datatrove(inputs, out, tokenizer):
-    """Its four stages, with its defaults: five-word runs in 14 bands of 8, which aim at an overlap of 0.72."""
-    from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline.dedup import minhash
-    from datatrove.pipeline.readers import JsonlReader
-    from datatrove.pipeline.writers import JsonlWriter
-
-    signatures, buckets, removed, kept = (str(out / name) for name in ("signatures", "buckets", "removed", "kept"))
-    signer = minhash.MinhashDedupSignature(signatures)
-    signer.word_tokenizer.word_tokenize("Loading spaCy is start-up.")
-    stages = [
-        ([JsonlReader(str(inputs)), signer], CORES),
-        ([minhash.MinhashDedupBuckets(signatures, buckets)], signer.config.num_buckets),
-        ([minhash.MinhashDedupCluster(buckets, removed)], 1),
-        ([JsonlReader(str(inputs)), minhash.MinhashDedupFilter(removed), JsonlWriter(kept, compression=None)], CORES),
-    ]
-    began = time.perf_counter()
-    for number, (steps, tasks) in enumerate(stages):
-        logs = str(out / f"logs-{number}")
-        LocalPipelineExecutor(steps, tasks, min(tasks, CORES), logging_dir=logs, start_method="fork").run()
-    seconds = time.perf_counter() - began
-    return seconds, (json.loads(line)["id"] for path in Path(kept).iterdir() for line in path.read_bytes().splitlines())
-
-
-def side(tool, inputs, out, tokenizer, wants_kept):
-    seconds, kept = {"prep": prep, "datatrove": datatrove}[tool](Path(inputs), Path(out), tokenizer)
-    print(json.dumps({"seconds": seconds, "kept": list(kept) if wants_kept else []}))
-
-
-def run(python, tool, inputs, tokenizer, wants_kept=False):
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
-        command = [python, "-m", "benchmarks.near_duplicates", "--side", tool, inputs, Path(scratch, "out")]
-        command += [tokenizer, "yes" * wants_kept]
-        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log)
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            log.seek(0)
-            sys.exit(f"{tool} failed:\n{log.read()[-3000:]}")
-    result = json.loads(printed.splitlines()[-1])
-    megabytes = sum(path.stat().st_size for path in inputs.iterdir()) / 1e6
-    return result | {"mb_per_s": megabytes / result["seconds"], "peak_mb": usage.ru_maxrss * 1024 / 1e6}
 
 
 def runs_of(text):
@@ -132,12 +71,12 @@ def compare(texts, scratch, options):
     kinds = ["original"] * len(texts) + [kind for kind, some in copies.items() for _ in some]
     ids = write_inputs(scratch / "planted", texts + copies["above"] + copies["below"], len(kinds))
     print(f"{len(texts):,} documents and {len(kinds) - len(texts):,} planted copies, {CORES} cores")
-    pythons = {"prep": sys.executable} | ({"datatrove": options.datatrove_python} if options.datatrove_python else {})
-    for tool, python in pythons.items():
-        results = [
-            run(python, tool, scratch / "planted", options.tokenizer, True) for _ in range(3 if tool == "prep" else 1)
-        ]
-        result = sorted(results, key=lambda result: result["seconds"])[len(results) // 2]
+    results = {"prep": median_prep(options.tokenizer, scratch / "planted", 3, "prep_minhash", "--kept")}
+    if options.datatrove_python:
+        results["datatrove"] = run(
+            options.datatrove_python, "datatrove_minhash", "", CORES, scratch / "planted", "--kept"
+        )
+    for tool, result in results.items():
         kept = set(result["kept"])
         gone = [kind for kind, id in zip(kinds, ids, strict=True) if id not in kept]
         row = {"Tool": tool, "MB/s": f"{result['mb_per_s']:.1f}"}
@@ -160,7 +99,7 @@ def scale(label, texts, scratch, tokenizer):
     results = []
     for times in (1, 10):
         write_inputs(scratch / f"{label}-{times}", multiplied(texts, times), len(texts) * times)
-        results.append(run(sys.executable, "prep", scratch / f"{label}-{times}", tokenizer))
+        results.append(median_prep(tokenizer, scratch / f"{label}-{times}", 1, "prep_minhash"))
     small, large = results
     row = {
         "Documents": label,
@@ -196,7 +135,4 @@ def main():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--side"]:
-        side(*sys.argv[2:])
-    else:
-        main()
+    main()

@@ -9,7 +9,6 @@ datatrove needs an environment of its own: `pip install datatrove orjson regex "
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -44,31 +43,31 @@ def folder_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def run(python, tool, tokenizer, workers, inputs):
+def run(python, tool, tokenizer, workers, inputs, *flags):
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         out = Path(scratch) / "out"
         command = [python, Path(__file__).with_name("prep_sides.py"), tool, tokenizer, str(workers), inputs, out]
-        process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=log)
+        process = psutil.Popen([*command, *flags], stdout=log, stderr=log)
         peak = 0
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             if workers > 1:  # proportional sizes, so that pages shared by forked workers count once
                 with suppress(psutil.Error):
                     peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(True)]))
             time.sleep(0.5)
+        log.seek(0)
         if ended[1]:
-            log.seek(0)
             sys.exit(f"{tool} failed:\n{log.read()[-3000:]}")
-        result = json.loads(process.stdout.read().splitlines()[-1])
+        result = json.loads([line for line in log if line.startswith('{"start_up"')][-1])
         return result | {
             "tool": f"{tool}, {workers} workers" if workers > 1 else tool,
             "mb_per_s": folder_bytes(inputs) / 1e6 / result["seconds"],
             "peak_mb": max(peak, ended[2].ru_maxrss * 1024) / 1e6,
-            "bytes_per_token": folder_bytes(out) / result["tokens"],
+            "bytes_per_token": folder_bytes(out) / max(1, result["tokens"]),
         }
 
 
-def median_prep(tokenizer, inputs, repeats):
-    results = [run(sys.executable, "prep", tokenizer, 1, inputs) for _ in range(repeats)]
+def median_prep(tokenizer, inputs, repeats, tool="prep", *flags):
+    results = [run(sys.executable, tool, tokenizer, 1, inputs, *flags) for _ in range(repeats)]
     return sorted(results, key=lambda result: result["seconds"])[repeats // 2]
 
 

@@ -1,10 +1,12 @@
-"""One timed run of one tool, for prep.py: `prep_sides.py TOOL TOKENIZER WORKERS INPUT_FOLDER OUT_FOLDER`.
+"""One timed run of one tool: `prep_sides.py TOOL TOKENIZER WORKERS INPUT_FOLDER OUT_FOLDER`.
 
-Each tool's function does its imports and loads its tokenizer (the start-up), and returns the work to time.
+Each tool's function does its imports and loads its tokenizer (the start-up), and returns the work to time. The work
+returns the number of tokens; a tool that removes copies also lists the documents that it kept.
 """
 
 import json
 import os
+import re
 import sys
 import time
 from itertools import chain
@@ -13,18 +15,32 @@ from pathlib import Path
 BLOCK_SIZE = 512
 
 
-def prep(name, workers, inputs, out):
-    from data_prep.building.preparing import Preparation
+def prep(name, workers, inputs, out, **settings):
+    from data_prep.building.job import PrepJob
+    from data_prep.building.preparing import run
     from data_prep.building.settings import Settings
 
-    preparation = Preparation(inputs, name, out, Settings(block_size=BLOCK_SIZE))
-    print(preparation.encoder.name, file=sys.stderr)  # which builds the back end: the rest of loading the tokenizer
+    job = PrepJob(inputs, name, out, Settings(block_size=BLOCK_SIZE, **settings))
+    print(job.encoder.name, file=sys.stderr)  # which builds the back end: the rest of loading the tokenizer
 
     def work():
-        counts = preparation.run().counts
+        counts = run(job).counts
         return counts["train"]["tokens"] + counts["validation"]["tokens"]
 
     return work
+
+
+def prep_minhash(name, workers, inputs, out):
+    return prep(name, workers, inputs, out, near_duplicates=0.8)
+
+
+def kept_by_prep_minhash(out):
+    from data_prep import open_corpus
+
+    corpus = open_corpus(out)
+    for split in ("train", "validation"):
+        for number in range(corpus.counts[split]["documents"]):
+            yield ":".join(re.search(r"(\d+)\.jsonl, line (\d+)$", corpus.origin(split, number)).groups())
 
 
 def recipe(name, workers, inputs, out):
@@ -70,10 +86,43 @@ def datatrove(name, workers, inputs, out):
     return work
 
 
+def datatrove_minhash(name, workers, inputs, out):
+    """Its four stages, with its defaults: five-word runs in 14 bands of 8, which aim at an overlap of 0.72."""
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.dedup import minhash
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.writers import JsonlWriter
+
+    signatures, buckets, removed, kept = (str(out / name) for name in ("signatures", "buckets", "removed", "kept"))
+    signer = minhash.MinhashDedupSignature(signatures)
+    signer.word_tokenizer.word_tokenize("Loading spaCy is start-up.")
+    stages = [
+        ([JsonlReader(str(inputs)), signer], workers),
+        ([minhash.MinhashDedupBuckets(signatures, buckets)], signer.config.num_buckets),
+        ([minhash.MinhashDedupCluster(buckets, removed)], 1),
+        ([JsonlReader(str(inputs)), minhash.MinhashDedupFilter(removed), JsonlWriter(kept, compression=None)], workers),
+    ]
+
+    def work():
+        for number, (steps, tasks) in enumerate(stages):
+            logs = str(out / f"logs-{number}")
+            LocalPipelineExecutor(steps, tasks, min(tasks, workers), logging_dir=logs, start_method="fork").run()
+        return 0
+
+    return work
+
+
+def kept_by_datatrove_minhash(out):
+    return (json.loads(line)["id"] for path in (out / "kept").iterdir() for line in path.read_bytes().splitlines())
+
+
 if __name__ == "__main__":
-    tool, tokenizer_name, worker_count, input_folder, out_folder = sys.argv[1:]
+    tool, tokenizer_name, worker_count, input_folder, out_folder, *wants_kept = sys.argv[1:]
     began = time.perf_counter()
     timed = globals()[tool](tokenizer_name, int(worker_count), Path(input_folder), Path(out_folder))
     ready = time.perf_counter()
     tokens = timed()
-    print(json.dumps({"start_up": ready - began, "seconds": time.perf_counter() - ready, "tokens": tokens}))
+    result = {"start_up": ready - began, "seconds": time.perf_counter() - ready, "tokens": tokens}
+    if wants_kept:
+        result["kept"] = list(globals()[f"kept_by_{tool}"](Path(out_folder)))
+    print(json.dumps(result))
