@@ -1,13 +1,14 @@
 """What was read, stored and dropped: added up over shards, checked and put in words."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from data_prep.building.documents import Document
 from data_prep.building.settings import Settings, TextSettings
 from data_prep.common.errors import UserError
+from data_prep.common.notices import log
+from data_prep.corpus.manifest import Counts
 from data_prep.corpus.store import SPLITS
 
 MAX_LISTED = 1000  # in the manifest
@@ -17,7 +18,9 @@ OVERLAP_SHARE = 0.1  # of the validation documents, from which near-copies in tr
 
 
 @dataclass
-class Tally:
+class ReadCounts:
+    """What became of the records that were read."""
+
     read: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     bad_records: list[str] = field(default_factory=list)
@@ -34,87 +37,97 @@ class Tally:
         if document.error and len(self.bad_records) < MAX_LISTED:
             self.bad_records.append(str(document.error))
 
-    def add(self, other: dict[str, Any]) -> None:
-        self.read += other["read"]
-        self.dropped.update(other["dropped"])
-        self.bad_records = (self.bad_records + other["bad_records"])[:MAX_LISTED]
-        self.text_fields = list(dict.fromkeys(self.text_fields + other["text_fields"]))
-        self.special_strings += other.get("special_strings", 0)
-        self.fit.update(other.get("fit", {}))
-
-    def as_json(self) -> dict[str, Any]:
-        return {**vars(self), "dropped": dict(sorted(self.dropped.items())), "fit": dict(sorted(self.fit.items()))}
-
-
-def check_bad_share(counts: dict[str, Any], settings: TextSettings) -> None:
-    """The share is rounded up to whole records, so that a small file may hold one."""
-    bad = counts["dropped"].get("bad record", 0)
-    if bad and settings.on_error == "stop":
-        raise UserError(f"{counts['bad_records'][0]} To leave out bad records, pass --on-error skip.")
-    if bad and bad - 1 >= settings.max_bad_share * counts["read"]:
-        raise UserError(
-            f"{bad:,} of {counts['read']:,} records are bad, more than --max-bad-share {settings.max_bad_share:g} "
-            f"allows. Mend them or raise the share. The first is {counts['bad_records'][0]}"
+    def __add__(self, other: "ReadCounts") -> "ReadCounts":
+        fit = self.fit.copy()
+        fit.update(other.fit)  # unlike +, this keeps zeros
+        return ReadCounts(
+            self.read + other.read,
+            self.dropped + other.dropped,
+            (self.bad_records + other.bad_records)[:MAX_LISTED],
+            list(dict.fromkeys(self.text_fields + other.text_fields)),
+            self.special_strings + other.special_strings,
+            fit,
         )
 
+    @classmethod
+    def from_json(cls, counts: Counts) -> "ReadCounts":
+        counts = counts | {"dropped": Counter(counts["dropped"]), "fit": Counter(counts["fit"])}
+        return cls(*(counts[name] for name in cls.__dataclass_fields__))
 
-def describe_drops(counts: dict[str, Any]) -> str:
-    reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts["dropped"].items())
-    return f"{sum(counts['dropped'].values()):,} dropped" + (f" ({reasons})" if reasons else "")
+    def as_json(self) -> Counts:
+        return {**vars(self), "dropped": dict(sorted(self.dropped.items())), "fit": dict(sorted(self.fit.items()))}
+
+    def check_bad_share(self, settings: TextSettings) -> None:
+        """Refuse too many bad records. The share is rounded up to whole records, so a small file may hold one."""
+        bad = self.dropped["bad record"]
+        if bad and settings.on_error == "stop":
+            raise UserError(f"{self.bad_records[0]} To leave out bad records, pass --on-error skip.")
+        if bad and bad - 1 >= settings.max_bad_share * self.read:
+            raise UserError(
+                f"{bad:,} of {self.read:,} records are bad, more than --max-bad-share {settings.max_bad_share:g} "
+                f"allows. Mend them or raise the share. The first is {self.bad_records[0]}"
+            )
 
 
-def describe_growth(before: dict[str, Any], after: dict[str, Any]) -> str:
+def describe_drops(dropped: Mapping[str, int]) -> str:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(dropped.items()))
+    return f"{sum(dropped.values()):,} dropped" + (f" ({reasons})" if reasons else "")
+
+
+def describe_growth(before: Counts, after: Counts) -> str:
     stored = sum(after[split]["documents"] - before[split]["documents"] for split in SPLITS)
-    drops = describe_drops({"dropped": Counter(after["dropped"]) - Counter(before["dropped"])})
+    drops = describe_drops(Counter(after["dropped"]) - Counter(before["dropped"]))
     return f"Appended: {after['read'] - before['read']:,} documents read = {stored:,} stored + {drops}."
 
 
-def describe(counts: dict[str, Any], block_size: int) -> str:
+def describe(counts: Counts, block_size: int) -> str:
     files = ", ".join(f"{count:,} {format}" for format, count in counts["files"].items())
     text_fields = f"; text field: {', '.join(counts['text_fields'])}" if counts["text_fields"] else ""
     stored = sum(counts[split]["documents"] for split in SPLITS)
     lines = [
         f"Files: {files}{text_fields}",
-        f"Documents: {counts['read']:,} read = {stored:,} stored + {describe_drops(counts)}",
+        f"Documents: {counts['read']:,} read = {stored:,} stored + {describe_drops(counts['dropped'])}",
         f"{'':<10} {'documents':>14} {'tokens':>18} {f'blocks of {block_size}':>16}",
     ]
     for split in SPLITS:
         row = counts[split]
         lines.append(f"{split:<10} {row['documents']:>14,} {row['tokens']:>18,} {row['blocks']:>16,}")
-    if unknown := counts["unknown_tokens"]:
-        lines.append(f"Unknown tokens: {unknown:,} ({unknown_share(counts):.2%})")
-    if (fit := Counter(counts.get("fit", {})))["words"]:
+    if counts["unknown_tokens"]:
+        lines.append(f"Unknown tokens: {counts['unknown_tokens']:,} ({unknown_share(counts):.2%})")
+    fit = Counter[str](counts["fit"])
+    if fit["words"]:
         lines.append(
             f"On a sample: {fit['tokens'] / fit['words']:.2f} tokens a word; {fit['changed'] / fit['characters']:.1%} "
             f"of characters do not come back from the ids ({fit['lost'] / fit['characters']:.1%} apart from case)"
         )
-    if counts.get("overlap", {}).get("found"):
+    if counts["overlap"]["found"]:
         lines.append(_overlap(counts))
     lines += _listing("Bad records", counts["bad_records"], counts["dropped"].get("bad record", 0))
     lines += _listing("Skipped files", counts["skipped_files"], counts["skipped_file_count"])
     return "\n".join(lines)
 
 
-def warnings(counts: dict[str, Any], settings: Settings) -> Iterator[str]:
-    """What is probably not as the user meant it, in a corpus that can be trained on."""
+def warn_of_surprises(counts: Counts, settings: Settings) -> None:
+    """Say what is probably not as the user meant it, in a corpus that can be trained on."""
     mend = "Use a tokenizer made for this kind of text, or train one with `prep tokenizer`."
-    fit = Counter(counts.get("fit", {}))
-    if (share := unknown_share(counts)) > WARNING_SHARE:
-        yield f"Warning: {share:.1%} of the tokens are the unknown token, which teaches a model nothing. {mend}"
+    fit = Counter[str](counts["fit"])
+    share = unknown_share(counts)
+    if share > WARNING_SHARE:
+        log.warning(f"{share:.1%} of the tokens are the unknown token, which teaches a model nothing. {mend}")
     elif fit["lost"] > WARNING_SHARE * fit["characters"]:
-        yield (
-            f"Warning: the tokenizer loses or changes {fit['lost'] / fit['characters']:.1%} of the characters, such as "
+        log.warning(
+            f"the tokenizer loses or changes {fit['lost'] / fit['characters']:.1%} of the characters, such as "
             f"accented letters, and takes {fit['tokens'] / max(1, fit['words']):.2f} tokens a word. {mend}"
         )
-    if found := counts.get("special_strings"):
-        yield (
-            f"The text spells out a special token {found:,} times, and those were stored as ordinary text. "
-            "If they are meant as markers, as in a chat, pass --parse-special-tokens."
+    if counts["special_strings"]:
+        log.info(
+            f"The text spells out a special token {counts['special_strings']:,} times, and those were stored as "
+            "ordinary text. If they are meant as markers, as in a chat, pass --parse-special-tokens."
         )
-    if (overlap := counts.get("overlap")) and overlap["found"] >= max(1, OVERLAP_SHARE * overlap["sampled"]):
+    if counts["overlap"]["found"] >= max(1, OVERLAP_SHARE * counts["overlap"]["sampled"]):
         mend = "Lower --near-duplicates" if settings.near_duplicates else "Pass --near-duplicates"
-        yield (
-            f"Warning: the validation loss will look better than it is. {_overlap(counts)}. {mend}, or keep related "
+        log.warning(
+            f"the validation loss will look better than it is. {_overlap(counts)}. {mend}, or keep related "
             "documents on one side with --validation-group."
         )
     held = counts["validation"]
@@ -125,13 +138,13 @@ def warnings(counts: dict[str, Any], settings: Settings) -> Iterator[str]:
                 f"The inputs make {counts['read']:,} documents, one per {settings.document}. If each line is a text of "
                 "its own, pass --document line. Otherwise raise --validation or lower --block-size."
             )
-        yield (
+        log.info(
             f"The validation split has {held['tokens']:,} tokens, too few for one block of {settings.block_size}, so "
             f"nothing can be evaluated. {mend}"
         )
 
 
-def _overlap(counts: dict[str, Any]) -> str:
+def _overlap(counts: Counts) -> str:
     sampled, found, searched = (counts["overlap"][key] for key in ("sampled", "found", "searched"))
     sample = "a sample of " if sampled < counts["validation"]["documents"] else ""
     share = searched / counts["train"]["tokens"]
@@ -139,7 +152,7 @@ def _overlap(counts: dict[str, Any]) -> str:
     return f"Of {sample}{sampled:,} validation documents, at least {found:,} have a near-copy in {where}"
 
 
-def unknown_share(counts: dict[str, Any]) -> float:
+def unknown_share(counts: Counts) -> float:
     return counts["unknown_tokens"] / sum(counts[split]["tokens"] for split in SPLITS)
 
 

@@ -1,4 +1,4 @@
-"""Records -> documents: pick the text, normalise and filter it, and choose its split."""
+"""Records -> documents: pick the text, then normalise and filter it."""
 
 import inspect
 import re
@@ -12,23 +12,20 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from types import FunctionType
-from typing import Any
 
 import numpy as np
 import xxhash
 
 from data_prep.building.importing import Importer
-from data_prep.building.settings import Settings, TextSettings
+from data_prep.building.settings import TextSettings
 from data_prep.common.durable import user_path
 from data_prep.common.errors import UserError
 from data_prep.common.user_code import load_user_code, name_of
 from data_prep.sources import fields
-from data_prep.sources.discovery import InputFile, Source
+from data_prep.sources.discovery import Source
 from data_prep.sources.plain_text import PlainText
-from data_prep.sources.record import Advance, BadRecord, Record
+from data_prep.sources.record import SAMPLE_RECORDS, Advance, BadRecord, Record
 
-SAMPLE_RECORDS = 50
-MAX_SEEN = 1 << 17  # hashes in memory
 MAX_DESCRIBED_DEPTH = 16  # of the values that a transform refers to
 _ADDRESS = re.compile(r" at 0x[\da-f]+")
 
@@ -50,19 +47,25 @@ class Document:
 
 
 def source_name(source: Source) -> str:
-    return str(source.path) if isinstance(source, InputFile) else source.name
+    return source.name
 
 
 def read_documents(
     source: Source,
     settings: TextSettings,
-    advance: Advance,
+    advance: Advance = lambda _: None,
     group_field: str | None = None,
     importer: Importer | None = None,
 ) -> Iterator[Document]:
-    """One document for every record, bad ones included, so that the counts add up."""
+    """Yield one document for every record, bad ones included, so that the counts add up."""
     records = source.records((importer or settings).read_options, advance if source.size else lambda _: None)
-    head = _head(records, stop_at_problem=settings.on_error == "stop")
+    head = []
+    size = 0
+    for record in islice(records, SAMPLE_RECORDS):
+        head.append(record)
+        size += sum(len(value) for value in record.fields.values() if isinstance(value, str))
+        if size > 1 << 22 or (record.problem and settings.on_error == "stop"):
+            break
     sample = [record for record in head if not record.problem]
     names = (importer.field_of(source, sample),) if importer else _text_fields(sample, settings, group_field)
     label = " + ".join(names) if source.format not in ("text", "conllu") else ""
@@ -74,7 +77,7 @@ def read_documents(
             elif len(names) == 1:
                 text = fields.text_of(record, names[0])
             else:
-                text = "\n\n".join(part for name in names if (part := fields.text_of(record, name)).strip())
+                text = "\n\n".join(filter(str.strip, (fields.text_of(record, name) for name in names)))
             document = Document(text, record, label, _group(record, group_field) if group_field else None, ids=ids)
         except BadRecord as error:
             if settings.on_error == "stop":
@@ -83,17 +86,6 @@ def read_documents(
         if source.size is None:
             advance(len(document.text))
         yield document
-
-
-def _head(records: Iterator[Record], stop_at_problem: bool) -> list[Record]:
-    head = []
-    size = 0
-    for record in islice(records, SAMPLE_RECORDS):
-        head.append(record)
-        size += sum(len(value) for value in record.fields.values() if isinstance(value, str))
-        if size > 1 << 22 or (record.problem and stop_at_problem):
-            break
-    return head
 
 
 def _text_fields(sample: list[Record], settings: TextSettings, group_field: str | None) -> tuple[str, ...]:
@@ -109,9 +101,10 @@ def _text_fields(sample: list[Record], settings: TextSettings, group_field: str 
 
 
 def _group(record: Record, name: str) -> str:
-    """7, 7.0 and "7" are one group, since one id is saved in all three ways."""
+    """Return the record's group. 7, 7.0 and "7" are one group, since one id is saved in all three ways."""
     value = fields.value_of(record, name)
-    if value is None or value != value or not (group := str(value).strip()):
+    group = str(value).strip()
+    if value is None or value != value or not group:
         raise BadRecord(record.place, f"the group field '{name}' is empty")
     return group.removesuffix(".0")
 
@@ -126,10 +119,10 @@ class Cleaner:
         if self._function is not None and not callable(self._function):
             raise UserError(f"--transform {name_of(settings.transform)} is not a function.")
 
-    def clean(self, document: Document) -> None:
+    def clean(self, document: Document) -> Document:
         settings = self._settings
         if document.dropped:
-            return
+            return document
         text: str | None = document.text
         if settings.normalize:
             text = unicodedata.normalize(settings.normalize, document.text)  # type: ignore[arg-type]
@@ -145,6 +138,7 @@ class Cleaner:
             document.dropped = "too long"
         else:
             document.text = text
+        return document
 
     def _transformed(self, text: str, record: Record) -> str | None:
         try:
@@ -167,8 +161,8 @@ class Cleaner:
         return result
 
     @property
-    def fingerprint(self) -> list[Any]:
-        """Changes when the user's function, or the file that it was named in, is edited."""
+    def fingerprint(self) -> list[object]:
+        """A description that changes when the user's function, or the file that it was named in, is edited."""
         function = self._function
         if isinstance(self._settings.transform, str):
             file, _, name = self._settings.transform.rpartition(":")
@@ -180,8 +174,8 @@ class Cleaner:
         return [_stable_repr(function, ())]
 
 
-def _describe_function(function: FunctionType, outer: tuple[object, ...]) -> list[Any]:
-    source = []
+def _describe_function(function: FunctionType, outer: tuple[object, ...]) -> list[object]:
+    source: list[object] = []
     with suppress(OSError):
         source.append(inspect.getsource(function))
     code = function.__code__
@@ -191,8 +185,8 @@ def _describe_function(function: FunctionType, outer: tuple[object, ...]) -> lis
     return [*source, code.co_code.hex(), code.co_names, _stable_repr(values, outer)]
 
 
-def _stable_repr(value: Any, outer: tuple[object, ...]) -> str:
-    """`repr`, but the same in every process: with no memory address, and no set in the order of its hashes."""
+def _stable_repr(value: object, outer: tuple[object, ...]) -> str:
+    """Return a `repr` that is the same in every process: with no memory address, and with sets in order."""
     if len(outer) > MAX_DESCRIBED_DEPTH or any(value is each for each in outer):
         return "..."
     inner = partial(_stable_repr, outer=(*outer, value))
@@ -224,27 +218,3 @@ def _stable_repr(value: Any, outer: tuple[object, ...]) -> str:
 
 def content_hash(text: str) -> bytes:
     return xxhash.xxh3_128_digest(text.encode("utf-8", "surrogatepass"))
-
-
-class Splitter:
-    def __init__(self, settings: Settings) -> None:
-        self._deduplicate = settings.drops_copies
-        self._threshold = 0 if settings.validation_files else int(settings.validation * 2**64)
-        self.held_out: set[bytes] = set()  # validation documents, where the content does not decide the split
-        self.seen: set[bytes] = set()  # early in this shard: their copies are spared the tokenizer, and the search
-
-    def is_held_out(self, key: bytes) -> bool:
-        return int.from_bytes(key[:8]) < self._threshold
-
-    def assign(self, document: Document, is_validation: bool) -> tuple[bool, bytes]:
-        """Whether the document is for validation, and its hash. Marks it as dropped if it must not be stored."""
-        key = document.key
-        is_validation = is_validation or self.is_held_out(content_hash(document.group) if document.group else key)
-        if not is_validation and key in self.held_out:
-            document.dropped = "also in validation"
-        elif self._deduplicate:
-            if key in self.seen:
-                document.dropped = "duplicate"
-            elif len(self.seen) < MAX_SEEN:
-                self.seen.add(key)
-        return is_validation, key

@@ -17,16 +17,14 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from data_prep.building.settings import Settings
-    from data_prep.corpus.reader import Corpus
     from data_prep.corpus.store import Framing
     from data_prep.sources.discovery import Source
 
-SAMPLE_IDS = 60
 _FOR_TEXT_ONLY = ("text_field", "normalize", "transform", "parse_special_tokens")
 
 
 def is_import(sources: Sequence[Source], settings: Settings) -> bool:
-    """Whether the inputs hold ids. Refuses a mixture with text, and settings that would change the text."""
+    """Tell whether the inputs hold ids. Refuse a mixture with text, and settings that would change the text."""
     are_token_files = [source.format in TOKEN_FORMATS for source in sources]
     if settings.ids_field is None and not any(are_token_files):
         return False
@@ -70,7 +68,7 @@ class Importer:
         return self._field
 
     def ids_of(self, record: Record, field: str) -> np.ndarray:
-        """As the tokenizer would give them with `add_special_tokens=False`."""
+        """Return the ids as the tokenizer would give them with `add_special_tokens=False`."""
         ids = token_ids.ids_of(record, field)
         if len(ids) and (ids.min() < 0 or ids.max() >= self._vocab_size):
             position = np.flatnonzero((ids < 0) | (ids >= self._vocab_size))[0]
@@ -85,28 +83,16 @@ class Importer:
         return ids[:-1] if len(ids) and ids[-1] == self._plain_separator else ids
 
     def text_of(self, ids: np.ndarray) -> str:
-        """Decoding is slow, so unless a filter reads the text this is a stand-in of about its size."""
+        """Decode the ids if a filter reads the text. That is slow, so otherwise give a stand-in of about its size."""
         if self._tokenizer is None:
             return ids.tobytes().decode("latin-1")
         return str(self._tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
 
 
 def _run(ids: np.ndarray, among: set[int]) -> int:
-    """How many of the first ids are among these."""
+    """Count the first ids that are among these."""
     for count, id in enumerate(ids[:3].tolist()):  # mostly the answer, without the cost of a pass over all
         if id not in among:
             return count
     others = np.flatnonzero(~np.isin(ids, list(among)))
     return int(others[0]) if len(others) else len(ids)
-
-
-def joined(documents: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """All ids and each document's length, as `Encoder.encode` gives them."""
-    return np.concatenate(documents), np.array(list(map(len, documents)))
-
-
-def decoded_sample(corpus: Corpus) -> str:
-    """Ids of another tokenizer are often within range, and show only as nonsense."""
-    ids = next(iter(corpus.documents("train")))[:SAMPLE_IDS]
-    text = corpus.load_tokenizer().decode(ids.tolist())
-    return f"The first document begins as follows. If it is nonsense, the ids are another tokenizer's.\n{text}"

@@ -84,7 +84,7 @@ class Settings(TextSettings):
 
     @property
     def threshold(self) -> float:
-        """Of --near-duplicates; 0 without it."""
+        """The overlap that --near-duplicates asks for, or 0 without it."""
         return THRESHOLD if self.near_duplicates is True else float(self.near_duplicates or 0)
 
     @property
@@ -93,8 +93,12 @@ class Settings(TextSettings):
 
     @property
     def keeps_hashes(self) -> bool:
-        """Where the text does not decide the split, an append needs them to keep copies on one side."""
+        """Whether documents' hashes are stored. Where the text does not decide the split, an append needs them."""
         return self.drops_copies or bool(self.validation_files or self.validation_group)
+
+    def draws(self, key: bytes) -> bool:
+        """Tell whether the document or group with this hash is drawn for validation."""
+        return not self.validation_files and int.from_bytes(key[:8]) < int(self.validation * 2**64)
 
 
 def _require(condition: bool, message: str) -> None:

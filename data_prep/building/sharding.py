@@ -1,76 +1,49 @@
-"""Group the inputs into parts, divide those among the tasks of a job array, and turn each into shards.
+"""Divide the parts of the input among the tasks of a job array, and turn each into shards.
 
 This thread reads, cleans and writes while others encode, on all cores and outside the GIL. With threads and not
 processes, `prepare` works from any script or notebook, and the user's function need not be picklable.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from data_prep.building.counts import Tally
-from data_prep.building.documents import Cleaner, Document, Splitter, content_hash, read_documents
-from data_prep.building.importing import Importer, joined
-from data_prep.building.settings import Settings
-from data_prep.building.workspace import Workspace
-from data_prep.common import durable
+from data_prep.building.documents import Document, content_hash, read_documents
+from data_prep.building.job import Part, PrepJob, total_size
+from data_prep.building.workspace import Receipt
 from data_prep.common.errors import UserError
+from data_prep.common.notices import log, progress
 from data_prep.copies import minhash
 from data_prep.copies.exclusion import Exclusion
 from data_prep.copies.search import row_type
+from data_prep.copies.words import BATCH_CHARS as EXCLUSION_CHARS
 from data_prep.corpus import store
-from data_prep.sources.discovery import Source
 from data_prep.sources.record import Advance
 from data_prep.tokenizing.backends import LONG_CHARS, NoSafeCut
-from data_prep.tokenizing.encoder import Encoder
+from data_prep.tokenizing.encoder import Disagreement
 
 BATCH_CHARS = 1 << 20  # twice that for a fast back end, which needs far less memory a token
 DOCUMENT_OVERHEAD = 50  # in characters, so that a batch or shard of tiny documents is bounded too
 BATCHES_IN_FLIGHT = 4
+EXCLUSION_DOCUMENTS = 256  # at a time, since their records may hold large fields beside the text
+MAX_SEEN = 1 << 17  # hashes in memory
 FIT_DOCUMENTS = 100  # of each shard, on which the tokenizer's fit is measured
 FIT_CHARS = 500  # of each of those
 
 
-@dataclass
-class Part:
-    """Consecutive whole files. Their documents are cut into shards by size as they are read."""
-
-    index: int
-    is_validation: bool
-    sources: list[Source] = field(default_factory=list)
-    size: int = 0  # on disk; a streamed file adds nothing
-    first_input: int = 0  # the number of its first source among all of the corpus
-
-
-def plan_parts(train: list[Source], validation: list[Source], part_bytes: float, first_input: int) -> list[Part]:
-    parts: list[Part] = []
-    numbers = count(first_input)
-    for is_validation, sources in ((False, train), (True, validation)):
-        is_full = True
-        for source in sources:
-            number = next(numbers)
-            if is_full or source.size is None or source.size >= part_bytes:
-                parts.append(Part(len(parts), is_validation, first_input=number))
-            parts[-1].sources.append(source)
-            parts[-1].size += source.size or 0
-            is_full = source.size is None or parts[-1].size >= part_bytes
-    return parts
-
-
 @dataclass(frozen=True)
-class Task:
+class ArrayTask:
     """Task `index` of `count`. Which task writes a shard never changes what is in it."""
 
     index: int = 0
     count: int = 1
 
     def turns(self, parts: list[Part], part_bytes: float) -> dict[int, tuple[int, int]]:
-        """Part index -> (turn, n): this task writes the part's shards whose number is `turn` modulo `n`.
+        """Map a part's index to (turn, n): this task writes the part's shards whose number is `turn` modulo `n`.
 
         A part larger than a task's fair share is read by several tasks, which take its shards in turn.
         """
@@ -101,7 +74,7 @@ class _Batch:
     place: str = ""  # of a long text, which comes alone
 
 
-class _Stored(NamedTuple):
+class _Encoded(NamedTuple):
     """A batch as it is written."""
 
     splits: list[tuple[np.ndarray, np.ndarray, np.ndarray]]  # ids, lengths and origins
@@ -109,159 +82,189 @@ class _Stored(NamedTuple):
     tokenless: int
 
 
-@dataclass
-class ShardMaker:
-    settings: Settings
-    cleaner: Cleaner
-    splitter: Splitter
-    exclusion: Exclusion | None
-    encoder: Encoder
-    workspace: Workspace
-    vocab_size: int
-    separator: int
-    document_start: list[int]
-    importer: Importer | None
+def make_shards(job: PrepJob, task: ArrayTask) -> None:
+    """Write those of the task's shards that are not finished yet."""
+    workspace = job.workspace
+    if workspace.distrust_marker.exists():
+        job.encoder.distrust()
+    if any(workspace.folder.glob("receipts/*.json")) and task.count == 1:
+        log.info(f"Continuing from the finished shards in {job.out}.")
+    elif workspace.has_other_work:
+        log.info(f"Not continuing the unfinished work in {job.out}: it had other inputs, settings or tokenizer.")
+    turns = task.turns(job.parts, job.settings.shard_mb * 1e6)
+    mine = [part for part in job.parts if part.index in turns]
+    if not mine:
+        return
+    held_out = _find_held_out(job)
+    label = "Importing" if job.importer else f"Tokenizing with {job.encoder.name}"
+    try:
+        with progress(label, total_size(mine)) as advance:
+            for part in mine:
+                if workspace.receipts(part.index):
+                    advance(part.size)
+                    continue
+                turn, sharing = turns[part.index]
+                cutter = _Cutter(_read_part(job, part, advance), job.settings.shard_mb * 1e6)
+                number = 0
+                while number == 0 or not cutter.is_exhausted:
+                    if number % sharing == turn and not workspace.receipt(part.index, number):
+                        _write_shard(job, Receipt(part.index, number), cutter, held_out)
+                    else:
+                        deque(cutter.next_shard(), maxlen=0)
+                    number += 1
+    except Disagreement:
+        log.info(f"{job.encoder.name} failed a spot check against AutoTokenizer. Encoding its shards again.")
+        workspace.distrust_marker.touch()
+        make_shards(job, task)
 
-    def hold_out(self, part: Part, advance: Advance) -> None:
-        """Notes the part's validation documents, so that their copies stay out of training."""
-        for document in self._documents(part, advance):
-            if part.is_validation or (document.group and self.splitter.is_held_out(content_hash(document.group))):
-                self.cleaner.clean(document)
-                if not document.dropped:
-                    self.splitter.held_out.add(document.key)
 
-    def make(self, part: Part, turn: int, sharing: int, advance: Advance) -> None:
-        """Writes those of the part's shards that are this task's and not yet finished."""
-        if self.workspace.receipts(part.index):
-            advance(part.size)
-            return
-        cutter = _Cutter(self._documents(part, advance), self.settings.shard_mb * 1e6)
-        number = 0
-        while number == 0 or not cutter.is_exhausted:
-            if number % sharing == turn and not self.workspace.receipt(part.index, number):
-                self._write(part, number, cutter)
-            else:
-                deque(cutter.next_shard(), maxlen=0)
-            number += 1
+def _find_held_out(job: PrepJob) -> set[bytes]:
+    """Hash the documents that their file or group holds out, so that their copies stay out of training."""
+    by_group = job.settings.validation_group and job.settings.validation
+    parts = [part for part in job.parts if part.is_validation or by_group]
+    keys: set[bytes] = set()
+    if not parts:
+        return keys
+    with progress("Finding validation documents", total_size(parts)) as advance:
+        for part in parts:
+            for document in _read_part(job, part, advance):
+                is_drawn = document.group and job.settings.draws(content_hash(document.group))
+                if (part.is_validation or is_drawn) and not job.cleaner.clean(document).dropped:
+                    keys.add(document.key)
+    return keys
 
-    def _documents(self, part: Part, advance: Advance) -> Iterator[Document]:
-        for number, source in enumerate(part.sources, part.first_input):
-            place = before = -1
-            for document in read_documents(
-                source, self.settings, advance, self.settings.validation_group, self.importer
-            ):
-                before = before + 1 if document.record.number == place else 0  # a JSON array may be all on one line
-                place = document.record.number
-                document.origin = number, place, before
-                yield document
 
-    def _write(self, part: Part, number: int, cutter: "_Cutter") -> None:
-        stems = [self.workspace.stem(split, part.index, number) for split in store.SPLITS]
-        writers = [store.ShardWriter(stem, self.vocab_size, self.separator, self.document_start) for stem in stems]
-        hashes = self.workspace.stem("hashes", part.index, number)
-        hashes.write_bytes(b"")
-        tally = Tally()
-        sample: list[str] = []
-        units: dict[int, str] = {}
-        self.splitter.seen.clear()
-        documents = self._cleaned(cutter.next_shard())
-        if self.exclusion and not part.is_validation:
-            documents = self.exclusion.marked(documents)
-        for stored in self._encoded(self._batches(documents, part, tally, units, sample), tally):
-            for writer, arrays in zip(writers, stored.splits, strict=True):
-                writer.add(*arrays)
-            with hashes.open("ab") as file:
-                file.write(stored.hashes)
-            if stored.tokenless:
-                tally.dropped["no tokens"] += stored.tokenless
-        tally.fit = self.encoder.measure_fit(sample)
-        token_counts = np.stack([writer.token_counts for writer in writers])
-        store.write_array(self.workspace.receipt_path(part.index, number, ".npy.gz"), token_counts)
-        receipt = {
-            "splits": {split: writer.finish() for split, writer in zip(store.SPLITS, writers, strict=True)},
-            "hashes": store.finish_hashes(hashes) if self.settings.keeps_hashes else None,
-            "units": units,
-            "tally": tally.as_json(),
-            "fast": self.encoder.is_fast,
-            "is_last": cutter.is_exhausted,
-        }
-        durable.write_json(self.workspace.receipt_path(part.index, number), receipt)
-
-    def _cleaned(self, documents: Iterator[Document]) -> Iterator[Document]:
-        for document in documents:
-            self.cleaner.clean(document)
+def _read_part(job: PrepJob, part: Part, advance: Advance) -> Iterator[Document]:
+    for number, source in enumerate(part.sources, part.first_input):
+        place = before = -1
+        for document in read_documents(source, job.settings, advance, job.settings.validation_group, job.importer):
+            before = before + 1 if document.record.number == place else 0  # a JSON array may be all on one line
+            place = document.record.number
+            document.origin = number, place, before
             yield document
 
-    def _batches(
-        self, documents: Iterator[Document], part: Part, tally: Tally, units: dict[int, str], sample: list[str]
-    ) -> Iterator[_Batch]:
-        """Counts every document, notes what each input calls its records, and keeps a sample."""
-        batch = _Batch()
-        limit = BATCH_CHARS * (2 if self.encoder.is_fast else 1)
+
+def _write_shard(job: PrepJob, receipt: Receipt, cutter: "_Cutter", held_out: set[bytes]) -> None:
+    """Write the cutter's next documents as one shard of each split, and then the receipt."""
+    *stems, hashes = (job.workspace.stem(kind, receipt.part, receipt.number) for kind in (*store.SPLITS, "hashes"))
+    vocab_size = job.tokenizer.vocab_size
+    writers = [store.ShardWriter(stem, vocab_size, job.framing.separator, job.document_start) for stem in stems]
+    hashes.write_bytes(b"")
+    documents: Iterator[Document] = map(job.cleaner.clean, cutter.next_shard())
+    if job.exclusion and not job.parts[receipt.part].is_validation:
+        documents = _excluding(job.exclusion, documents)
+
+    def write(encoded: _Encoded) -> None:
+        for writer, arrays in zip(writers, encoded.splits, strict=True):
+            writer.add(*arrays)
+        with hashes.open("ab") as file:
+            file.write(encoded.hashes)
+        receipt.counts.dropped += Counter({"no tokens": encoded.tokenless})
+
+    sample: list[str] = []
+    with ThreadPoolExecutor(2) as pool:  # so the cores have work while one batch is being converted or checked
+        pending: deque[Future[_Encoded]] = deque()
+        for batch in _batches(job, documents, receipt, held_out):
+            pending.append(pool.submit(_encode, job, batch))
+            if not job.importer:
+                sample += [text[:FIT_CHARS] for text in batch.texts[: FIT_DOCUMENTS - len(sample)]]
+                receipt.counts.special_strings += job.encoder.count_special_strings(batch.texts)
+            while len(pending) >= (1 if batch.size > 8 * LONG_CHARS else BATCHES_IN_FLIGHT):
+                write(pending.popleft().result())
+        for future in pending:
+            write(future.result())
+
+    receipt.counts.fit = job.encoder.measure_fit(sample)
+    receipt.shards = {split: each.finish() for split, each in zip(store.SPLITS, writers, strict=True) if each.documents}
+    if job.settings.keeps_hashes:
+        receipt.hashes = store.HashFile.finish(hashes)
+    receipt.is_fast = job.encoder.is_fast
+    receipt.is_last = cutter.is_exhausted
+    job.workspace.save_receipt(receipt, np.stack([writer.token_counts for writer in writers]))
+
+
+def _excluding(exclusion: Exclusion, documents: Iterator[Document]) -> Iterator[Document]:
+    """Yield the same documents, with those that quote a file of --exclude marked as dropped."""
+    while True:
+        some = []
+        size = 0
         for document in documents:
-            if not document.dropped:
-                split, key = self.splitter.assign(document, part.is_validation)
-            tally.count(document)
-            if document.dropped:
-                continue
-            units[document.origin[0]] = document.record.unit
-            if len(sample) < FIT_DOCUMENTS and not self.importer:
-                sample.append(document.text[:FIT_CHARS])
-            is_long = len(document.text) > LONG_CHARS
-            if batch.texts and (is_long or batch.size >= limit):
-                yield batch
-                batch = _Batch()
-            batch.texts.append(document.text)
-            if document.ids is not None:
-                batch.ids.append(document.ids)
-            batch.splits.append(split)
-            batch.keys.append(key)
-            batch.origins.append(document.origin)
-            batch.size += len(document.text) + DOCUMENT_OVERHEAD
-            if is_long:
-                batch.place = document.record.place
-                yield batch
-                batch = _Batch()
-        if batch.texts:
+            some.append(document)
+            size += len(document.text)
+            if size >= EXCLUSION_CHARS or len(some) == EXCLUSION_DOCUMENTS:
+                break
+        if not some:
+            return
+        for index, name in exclusion.find(["" if each.dropped else each.text for each in some]).items():
+            some[index].dropped = f"excluded by {name}"
+        yield from some
+
+
+def _batches(job: PrepJob, documents: Iterator[Document], receipt: Receipt, held_out: set[bytes]) -> Iterator[_Batch]:
+    """Count every document, choose its split, and gather those that are to be stored."""
+    settings = job.settings
+    is_validation_file = job.parts[receipt.part].is_validation
+    limit = BATCH_CHARS * (2 if job.encoder.is_fast else 1)
+    seen: set[bytes] = set()  # early in this shard: their copies are spared the tokenizer, and the search
+    batch = _Batch()
+    for document in documents:
+        if not document.dropped:
+            key = document.key
+            is_held_out = is_validation_file or settings.draws(content_hash(document.group) if document.group else key)
+            if not is_held_out and key in held_out:
+                document.dropped = "also in validation"
+            elif key in seen:
+                document.dropped = "duplicate"
+            elif settings.drops_copies and len(seen) < MAX_SEEN:
+                seen.add(key)
+        receipt.counts.count(document)
+        if document.dropped:
+            continue
+        receipt.units[document.origin[0]] = document.record.unit
+        is_long = len(document.text) > LONG_CHARS
+        if batch.texts and (is_long or batch.size >= limit):
             yield batch
+            batch = _Batch()
+        batch.texts.append(document.text)
+        if document.ids is not None:
+            batch.ids.append(document.ids)
+        batch.splits.append(is_held_out)
+        batch.keys.append(key)
+        batch.origins.append(document.origin)
+        batch.size += len(document.text) + DOCUMENT_OVERHEAD
+        if is_long:
+            batch.place = document.record.place
+            yield batch
+            batch = _Batch()
+    if batch.texts:
+        yield batch
 
-    def _encoded(self, batches: Iterator[_Batch], tally: Tally) -> Iterator[_Stored]:
-        """In order. With two at once, the cores have work while one batch is being converted or checked."""
-        with ThreadPoolExecutor(2) as pool:
-            pending: deque[Future[_Stored]] = deque()
-            for batch in batches:
-                pending.append(pool.submit(self._encode, batch))
-                if not self.importer:
-                    tally.special_strings += self.encoder.count_special_strings(batch.texts)
-                while len(pending) >= (1 if batch.size > 8 * LONG_CHARS else BATCHES_IN_FLIGHT):
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
 
-    def _encode(self, batch: _Batch) -> _Stored:
-        splits = np.array(batch.splits)
-        order = splits.argsort(kind="stable")  # training first, so that one cut divides the ids
+def _encode(job: PrepJob, batch: _Batch) -> _Encoded:
+    splits = np.array(batch.splits)
+    order = splits.argsort(kind="stable")  # training first, so that one cut divides the ids
+    if job.importer:
+        ids = np.concatenate([batch.ids[index] for index in order.tolist()])
+        lengths = np.array(list(map(len, batch.ids)))
+    else:
         try:
-            if self.importer:
-                ids, sorted_lengths = joined([batch.ids[index] for index in order.tolist()])
-            else:
-                ids, sorted_lengths = self.encoder.encode([batch.texts[index] for index in order.tolist()])
+            ids, lengths = job.encoder.encode([batch.texts[index] for index in order.tolist()])
         except NoSafeCut as error:
             raise UserError(f"{batch.place}: {error}") from None
-        lengths = sorted_lengths[order.argsort()]
-        is_stored = lengths > 0
-        origins = np.array(batch.origins, store.ORIGINS_DTYPE)
-        sides = zip(np.split(ids, [lengths[~splits].sum()]), (is_stored & ~splits, is_stored & splits), strict=True)
-        arrays = [(side, lengths[chosen], origins[chosen]) for side, chosen in sides]
-        hashes = self._hashes(batch)[is_stored].tobytes() if self.settings.keeps_hashes else b""
-        return _Stored(arrays, hashes, int((~is_stored).sum()))
-
-    def _hashes(self, batch: _Batch) -> np.ndarray:
-        rows = np.empty(len(batch.keys), row_type(self.settings))
-        rows["split"] = batch.splits
+        lengths = lengths[order.argsort()]
+    is_stored = lengths > 0
+    origins = np.array(batch.origins, store.ORIGINS_DTYPE)
+    sides = zip(np.split(ids, [lengths[~splits].sum()]), (is_stored & ~splits, is_stored & splits), strict=True)
+    arrays = [(side, lengths[chosen], origins[chosen]) for side, chosen in sides]
+    hashes = b""
+    if job.settings.keeps_hashes:
+        rows = np.empty(len(splits), row_type(job.settings.threshold))
+        rows["split"] = splits
         rows["hash"] = np.frombuffer(b"".join(batch.keys), "<u8").reshape(-1, 2)
-        if self.settings.near_duplicates:
+        if job.settings.threshold:
             rows["minhash"] = minhash.signatures(batch.texts)
-        return rows
+        hashes = rows[is_stored].tobytes()
+    return _Encoded(arrays, hashes, int((~is_stored).sum()))
 
 
 class _Cutter:

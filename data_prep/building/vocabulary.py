@@ -8,8 +8,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from data_prep.building.counts import WARNING_SHARE, Tally, check_bad_share, describe_drops
+from data_prep.building.counts import WARNING_SHARE, ReadCounts, describe_drops
 from data_prep.building.documents import Cleaner, content_hash, read_documents
+from data_prep.building.job import TokenizerOrName
 from data_prep.building.settings import TextSettings
 from data_prep.common.durable import user_path, writing
 from data_prep.common.errors import UserError
@@ -42,7 +43,6 @@ class TokenizerReport:
     vocab_size: int
     trained_chars: int
     measured_chars: int
-    is_held_out: bool
     tokens_per_word: float
     unknown_rate: float
     tokens_per_word_before: float | None = None  # with the tokenizer named by `like` or `extend`
@@ -69,14 +69,14 @@ def train_tokenizer(
     vocab_size: int | None = None,
     kind: str | None = None,
     style: str | None = None,
-    like: "str | os.PathLike[str] | PreTrainedTokenizerBase | None" = None,
-    extend: "str | os.PathLike[str] | PreTrainedTokenizerBase | None" = None,
+    like: "TokenizerOrName | None" = None,
+    extend: "TokenizerOrName | None" = None,
     add: int | None = None,
     sample_mb: float = 100,
     overwrite: bool = False,
     **options: Any,
 ) -> TokenizerReport:
-    """Trains a tokenizer and saves it at `out` for `AutoTokenizer`, as `prep tokenizer` does.
+    """Train a tokenizer and save it at `out` for `AutoTokenizer`, as `prep tokenizer` does.
 
     It has `vocab_size` ids (32,000) and is of `kind` ("bpe"), or of the kind of the model named by `like`. With
     `extend`, it is that model's tokenizer and `add` more tokens.
@@ -119,7 +119,6 @@ def train_tokenizer(
         vocab_size=len(tokenizer),
         trained_chars=sum(map(len, texts)),
         measured_chars=sum(map(len, held)),
-        is_held_out=True,
         tokens_per_word=tokens_per_word,
         unknown_rate=unknown_rate,
         tokens_per_word_before=before[0],
@@ -128,10 +127,11 @@ def train_tokenizer(
 
 
 def _check_way(**flags: object) -> None:
-    """A tokenizer is new, like a model's, or an extension. A flag of one way is refused in another."""
+    """Refuse a mixture of the flags for a new tokenizer, for one like a model's and for an extension."""
     given = {name for name, value in flags.items() if value is not None}
     for way, others in {"extend": {"like", "vocab_size", "kind", "style"}, "like": {"kind", "style"}}.items():
-        if way in given and (clash := sorted(given & others)):
+        clash = sorted(given & others)
+        if way in given and clash:
             raise UserError(f"--{clash[0].replace('_', '-')} does not go with --{way}. Leave one of them out.")
     if ("extend" in given) != ("add" in given):
         raise UserError("--extend MODEL and --add N go together: N tokens are added to that model's tokenizer.")
@@ -140,7 +140,7 @@ def _check_way(**flags: object) -> None:
 
 
 def _measure(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> tuple[float, float]:
-    """Tokens per word, and the share of tokens that are unknown."""
+    """Return tokens per word, and the share of tokens that are unknown."""
     ids, _ = Encoder(tokenizer, parse_special=False).encode(texts)
     words = sum(len(text.split()) for text in texts)
     return len(ids) / max(1, words), int((ids == tokenizer.unk_token_id).sum()) / max(1, len(ids))
@@ -149,7 +149,8 @@ def _measure(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> tuple[fl
 def _warn_of_lost_letters(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> None:
     normalizer = tokenizer.backend_tokenizer.normalizer
     text = "\n".join(texts)
-    if normalizer and (share := lost_letters(text, normalizer.normalize_str(text))) > WARNING_SHARE:
+    share = lost_letters(text, normalizer.normalize_str(text)) if normalizer else 0
+    if share > WARNING_SHARE:
         log.warning(
             f"the model's normalizer changes or drops {share:.1%} of this text's letters, case aside, as an "
             "uncased BERT's turns ä into a. The new tokenizer does the same, so words that differ only in those become "
@@ -158,7 +159,7 @@ def _warn_of_lost_letters(tokenizer: "PreTrainedTokenizerBase", texts: list[str]
 
 
 def _hold_out(texts: list[str]) -> tuple[list[str], list[str]]:
-    """Text to measure on, and text to train on. Of a few texts none can be spared, so each gives its last tenth."""
+    """Return text to measure on, and text to train on. Of a few texts, each gives its last tenth."""
     if len(texts) >= 50:
         sizes = accumulate(map(len, texts[: len(texts) // 50 - 1]))
         count = 1 + sum(size < MEASURED_CHARS for size in sizes)
@@ -175,33 +176,32 @@ def _hold_out(texts: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _sample(inputs: Inputs, settings: TextSettings, out: Path, limit: float) -> list[str]:
-    """The distinct texts with the largest hashes: an even sample of all inputs, whatever their order."""
+    """Return the distinct texts with the largest hashes: an even sample of all inputs, whatever their order."""
     found = discover(inputs, settings.read_options, out)
     cleaner = Cleaner(settings)
-    tally = Tally()
-    for path, why in found.skipped.items():
-        log.info(f"Skipped {path}: {why}.")
+    counts = ReadCounts()
+    found.report_skipped()
     heap: list[bytes] = []
     kept: dict[bytes, str] = {}
     size = 0
     floor = b""
     with progress("Sampling", sum(source.size or 0 for source in found.sources) or None) as advance:
         for document in (each for source in found.sources for each in read_documents(source, settings, advance)):
-            cleaner.clean(document)
-            tally.count(document)
+            counts.count(cleaner.clean(document))
             for start in range(0, 0 if document.dropped else len(document.text), PIECE_CHARS):
                 piece = document.text[start : start + PIECE_CHARS]
-                if (key := content_hash(piece)) > floor and key not in kept and not piece.isspace():
+                key = content_hash(piece)
+                if key > floor and key not in kept and not piece.isspace():
                     heapq.heappush(heap, key)
                     kept[key] = piece
                     size += len(piece) + PIECE_OVERHEAD
                     while size > limit and len(heap) > 1:
                         floor = heapq.heappop(heap)
                         size -= len(kept.pop(floor)) + PIECE_OVERHEAD
-            if document.error and tally.dropped["bad record"] <= 10:
+            if document.error and counts.dropped["bad record"] <= 10:
                 log.info(f"Skipped {document.error}")
-    check_bad_share(tally.as_json(), settings)
-    summary = f"{tally.read:,} documents read, {describe_drops(tally.as_json())}"
+    counts.check_bad_share(settings)
+    summary = f"{counts.read:,} documents read, {describe_drops(counts.dropped)}"
     if not kept:
         raise UserError(f"There is no text to train on: {summary}. Check the inputs, --text-field and any filters.")
     log.info(f"{summary}.")
@@ -211,7 +211,8 @@ def _sample(inputs: Inputs, settings: TextSettings, out: Path, limit: float) -> 
 def _check_out_folder(folder: Path, overwrite: bool) -> None:
     if not folder.exists():
         return
-    if not folder.is_dir() or (names := {path.name for path in folder.iterdir()} - {".partial"}) - _FILES:
+    names = {path.name for path in folder.glob("*")} - {".partial"}
+    if not folder.is_dir() or names - _FILES:
         raise UserError(f"--out {folder} holds something other than a tokenizer. Name a new or empty folder.")
     if names and not overwrite:
         raise UserError(f"{folder} already holds a tokenizer. Pass --overwrite to replace it, or choose another --out.")

@@ -9,26 +9,44 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+import numpy as np
+
+from data_prep.building.counts import ReadCounts
 from data_prep.common import durable
 from data_prep.common.errors import UserError
 from data_prep.corpus import store
+from data_prep.corpus.manifest import Manifest, is_corpus, load_manifest
+from data_prep.corpus.store import HashFile, Shard
 
 
 def check_out_folder(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise UserError(f"--out {out} is a file. Name a new or empty folder.")
-    if out.exists() and any(out.iterdir()) and not (out / store.UNFINISHED).exists() and not store.is_corpus(out):
+    if out.exists() and any(out.iterdir()) and not (out / store.UNFINISHED).exists() and not is_corpus(out):
         raise UserError(f"--out {out} holds something other than a corpus. Name a new or empty folder.")
 
 
+@dataclass
+class Receipt:
+    """What became of one cut of a part. It is saved once its shards are whole."""
+
+    part: int
+    number: int
+    shards: dict[str, Shard] = field(default_factory=dict)  # by split, unless that got no document
+    hashes: HashFile | None = None
+    units: dict[int, str] = field(default_factory=dict)  # what each input calls its records
+    counts: ReadCounts = field(default_factory=ReadCounts)
+    is_fast: bool = False  # a fast back end encoded it
+    is_last: bool = False  # of its part
+
+
 class Workspace:
-    def __init__(self, out: Path, recipe: str, dtype: str, needs_hashes: bool = False, instalment: int = 0) -> None:
+    def __init__(self, out: Path, recipe: str, dtype: str, append_number: int = 0) -> None:
         self.out = out
-        self._needs_hashes = needs_hashes
-        self._prefix = f"append{instalment}-" if instalment else ""
+        self._prefix = f"append{append_number}-" if append_number else ""
         self._dtype = dtype
         self.root = out / store.UNFINISHED
         self.folder = self.root / recipe
@@ -36,7 +54,7 @@ class Workspace:
 
     @contextmanager
     def opened(self, shared: bool) -> Iterator[None]:
-        """Keeps other runs out, except the tasks of one job array. A failure with nothing to keep leaves no trace."""
+        """Keep other runs out, except the tasks of one job array. A failure with nothing to keep leaves no trace."""
         is_new = not self.out.exists()
         self.root.mkdir(parents=True, exist_ok=True)
         with (self.root / "lock").open("a+") as lock:
@@ -59,38 +77,47 @@ class Workspace:
                 raise
 
     def stem(self, kind: str, part: int, number: int) -> Path:
-        """Where a shard's files are written. `kind` is a split, or `hashes`."""
+        """Say where a shard's files are written. `kind` is a split, or `hashes`."""
         return self.folder / store.SHARDS / f"{kind}-{self._prefix}{part:05d}-{number:04d}"
 
-    def receipt_path(self, part: int, number: int, suffix: str = ".json") -> Path:
-        return self.folder / "receipts" / f"{part:05d}-{number:04d}{suffix}"
+    def counts_path(self, part: int, number: int) -> Path:
+        return self.folder / "receipts" / f"{part:05d}-{number:04d}.npy.gz"
 
-    def receipt(self, part: int, number: int) -> dict[str, Any] | None:
-        """Written once a shard is whole. None if the shard is still to be made."""
-        with suppress(FileNotFoundError):
-            receipt = json.loads(self.receipt_path(part, number).read_bytes())
-            shards = filter(None, receipt["splits"].values())
-            files = [item for shard in shards for item in store.shard_files(self.folder, shard, self._dtype).items()]
-            if hashes := receipt.get("hashes"):
-                files.append((store.hashes_path(self.folder, hashes), hashes["bytes"]))
-            is_suspect = receipt["fast"] and self.distrust_marker.exists()
-            is_suspect |= self._needs_hashes and not hashes  # an earlier release made it
-            if not is_suspect and all(path.stat().st_size == size for path, size in files):
-                return {**receipt, "part": part, "number": number}
+    def _receipt_path(self, part: int, number: int) -> Path:
+        return self.folder / "receipts" / f"{part:05d}-{number:04d}.json"
+
+    def save_receipt(self, receipt: Receipt, token_counts: np.ndarray) -> None:
+        store.write_array(self.counts_path(receipt.part, receipt.number), token_counts)
+        durable.write_text(self._receipt_path(receipt.part, receipt.number), json.dumps(receipt, default=vars))
+
+    def receipt(self, part: int, number: int) -> Receipt | None:
+        """Return None if the shard is still to be made, as it is if another release made it."""
+        with suppress(FileNotFoundError, KeyError, TypeError):
+            stored = json.loads(self._receipt_path(part, number).read_bytes())
+            stored["shards"] = {split: Shard(**entry) for split, entry in stored["shards"].items()}
+            stored["hashes"] = stored["hashes"] and HashFile(**stored["hashes"])
+            receipt = Receipt(**stored | {"counts": ReadCounts.from_json(stored["counts"])})
+            sizes = {receipt.hashes.file: receipt.hashes.bytes} if receipt.hashes else {}
+            for shard in receipt.shards.values():
+                sizes |= shard.sizes(self._dtype)
+            is_suspect = receipt.is_fast and self.distrust_marker.exists()
+            if not is_suspect and all((self.folder / name).stat().st_size == size for name, size in sizes.items()):
+                return receipt
         return None
 
-    def receipts(self, part: int) -> list[dict[str, Any]] | None:
-        """All of a part's receipts, or None if any is missing."""
-        found: list[dict[str, Any]] = []
-        while receipt := self.receipt(part, len(found)):
+    def receipts(self, part: int) -> list[Receipt]:
+        """Return all of a part's receipts, or none if any is missing."""
+        found: list[Receipt] = []
+        while not found or not found[-1].is_last:
+            receipt = self.receipt(part, len(found))
+            if not receipt:
+                return []
             found.append(receipt)
-            if receipt["is_last"]:
-                return found
-        return None
+        return found
 
     @property
     def has_other_work(self) -> bool:
-        """It stays until a corpus is finished here, in case a mistyped flag is all that differs."""
+        """Whether another job left shards. They stay for now, in case a mistyped flag is all that differs."""
         return any(path.parents[1] != self.folder for path in self.root.glob("*/receipts/*.json"))
 
     def discard(self) -> None:
@@ -102,7 +129,7 @@ class Workspace:
 
     def publish(self) -> None:
         """Moves the assembled corpus into place, manifest last. Repeating it after a kill completes it."""
-        manifest = json.loads((self.folder / store.MANIFEST).read_bytes())
+        manifest = load_manifest(self.folder)
         _prune(self.folder, manifest)
         (self.out / store.MANIFEST).unlink(missing_ok=True)
         for name in (store.SHARDS, store.TOKENIZER, store.HISTORY, store.TOKEN_COUNTS, store.MANIFEST):
@@ -114,7 +141,7 @@ class Workspace:
 
     def publish_append(self) -> None:
         """Puts the new files beside the old. Readers see none of them until the manifest is replaced, in one step."""
-        manifest = json.loads((self.folder / store.MANIFEST).read_bytes())
+        manifest = load_manifest(self.folder)
         _prune(self.folder, manifest)
         for name in (store.SHARDS, store.HISTORY):
             for path in list((self.folder / name).iterdir()):
@@ -124,9 +151,9 @@ class Workspace:
         durable.flush(self.out)
         _prune(self.out, manifest)
 
-    def remove_if_published(self, manifest: dict[str, Any]) -> None:
-        """After a kill between publishing and tidying up."""
-        last = Path(manifest["inputs"][-1]).name.partition(".")[0] if "inputs" in manifest else manifest["recipe"]
+    def remove_if_published(self, manifest: Manifest) -> None:
+        """Tidy up after a kill that came just after publishing."""
+        last = Path(manifest.inputs[-1]).name.partition(".")[0] if manifest.inputs else manifest.recipe
         folder = self.root / last
         if folder.exists() and not any(folder.glob(f"{store.SHARDS}/*")) and not (folder / store.MANIFEST).exists():
             self.remove()
@@ -135,13 +162,12 @@ class Workspace:
         shutil.rmtree(self.root, ignore_errors=True)
 
 
-def _prune(folder: Path, manifest: dict[str, Any]) -> None:
+def _prune(folder: Path, manifest: Manifest) -> None:
     """Removes what a kill or a distrusted back end left, and the shards that were written again without copies."""
-    shards = [*manifest["splits"]["train"], *manifest["splits"]["validation"], *manifest.get("hashes", [])]
-    names = {shard["name"] for shard in shards}
+    names = {shard.name for shard in manifest.shards} | {entry.name for entry in manifest.hashes}
     for path in list(folder.glob(f"{store.SHARDS}/*")):
         if path.stem not in names:
             path.unlink()
     for path in list(folder.glob(f"{store.HISTORY}/*")):
-        if path.relative_to(folder).as_posix() not in manifest["files"]:
+        if path.relative_to(folder).as_posix() not in manifest.files:
             path.unlink()

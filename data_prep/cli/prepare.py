@@ -3,13 +3,15 @@
 import re
 
 from data_prep.building.counts import describe
-from data_prep.building.importing import decoded_sample
-from data_prep.building.preparing import Preparation
+from data_prep.building.job import PrepJob
+from data_prep.building.preparing import run, run_task
 from data_prep.building.settings import Settings
-from data_prep.building.sharding import Task
+from data_prep.building.sharding import ArrayTask
 from data_prep.cli.shared import add_text_flags, as_paths, input_parser, show
 from data_prep.common.errors import UserError
 from data_prep.common.version import VERSION
+
+SAMPLE_IDS = 60
 
 
 def main(arguments: list[str]) -> None:
@@ -17,12 +19,7 @@ def main(arguments: list[str]) -> None:
     parser.epilog = "Also: `prep tokenizer` trains a tokenizer, and `prep inspect` describes a corpus."
     add = parser.add_argument
     add("--version", action="version", version=f"blocktrain {VERSION}")
-    add(
-        "--tokenizer",
-        required=True,
-        metavar="NAME_OR_DIR",
-        help="a hub name, folder, tokenizer.json or vocab.txt",
-    )
+    add("--tokenizer", required=True, metavar="NAME_OR_DIR", help="a hub name, folder, tokenizer.json or vocab.txt")
     add("--ids-field", metavar="FIELD", help="import the token ids in this field, such as input_ids, not text")
     add("--block-size", type=int, metavar="N", help="default length of a block; any other works later too (512)")
     add("--append", action="store_true", help="add the inputs that are new to the corpus at --out; repeat its flags")
@@ -42,7 +39,7 @@ def main(arguments: list[str]) -> None:
     group = parser.add_argument_group("large corpora")
     group.add_argument("--shard-mb", type=float, metavar="MB", help="text per shard, the unit of resuming (256)")
     add = group.add_mutually_exclusive_group().add_argument
-    add("--task", "--shard", metavar="I/N", help="do only the share of task I (from 0) of N")
+    add("--task", metavar="I/N", help="do only the share of task I (from 0) of N")
     add("--finish", action="store_true", help="write the manifest once every --task has ended")
 
     options = vars(parser.parse_intermixed_args(arguments))
@@ -53,19 +50,20 @@ def main(arguments: list[str]) -> None:
     for name in options.keys() & {"validation_files", "exclude"}:
         options[name] = as_paths(options[name])
     only_finish = options.pop("finish", False)
-    preparation = Preparation(inputs, tokenizer, out, Settings(**options))
+    job = PrepJob(inputs, tokenizer, out, Settings(**options))
     if task:
-        preparation.run_task(task)
+        run_task(job, task)
         print(f"Task {task.index}/{task.count} is done. After the last, run this with --finish in place of --task.")
-    else:
-        corpus = preparation.run(only_finish)
-        show(describe(corpus.counts, corpus.block_size))
-        if preparation.importer:
-            show(decoded_sample(corpus))
+        return
+    corpus = run(job, only_finish)
+    show(describe(corpus.counts, corpus.block_size))
+    if job.importer:  # ids of another tokenizer are often within range, and show only as nonsense
+        show("The first document begins as follows. If it is nonsense, the ids are another tokenizer's.")
+        show(corpus.load_tokenizer().decode(corpus.document("train", 0)[:SAMPLE_IDS].tolist()))
 
 
-def _task(text: str) -> Task:
+def _task(text: str) -> ArrayTask:
     match = re.fullmatch(r"(\d+)/(\d+)", text)
     if not match or int(match[1]) >= int(match[2]):
         raise UserError(f"--task {text} is not I/N with I from 0 to N-1. Four tasks are 0/4, 1/4, 2/4 and 3/4.")
-    return Task(int(match[1]), int(match[2]))
+    return ArrayTask(int(match[1]), int(match[2]))

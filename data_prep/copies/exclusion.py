@@ -8,33 +8,28 @@ from itertools import chain, islice
 import numpy as np
 import xxhash
 
-from data_prep.building.documents import SAMPLE_RECORDS, Document, source_name
-from data_prep.building.settings import Settings
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
-from data_prep.copies.words import BATCH_CHARS, Words, batched
+from data_prep.copies.words import Words, batched
 from data_prep.sources import fields
-from data_prep.sources.discovery import Source, discover
+from data_prep.sources.discovery import Inputs, Source, discover
 from data_prep.sources.plain_text import PlainText
-from data_prep.sources.record import ReadOptions, Record
+from data_prep.sources.record import SAMPLE_RECORDS, ReadOptions, Record
 
 RUN_WORDS = 13
 SHORT_WORDS = 4  # a text of fewer is pointed out, since it may well occur in innocent documents
 FILTER_BITS = 24
-MAX_WAITING = 256  # documents, whose records may hold large fields beside the text
 
 
 class Exclusion:
-    def __init__(self, settings: Settings) -> None:
-        assert settings.exclude is not None
+    def __init__(self, files: Inputs, encoding: str | None, text_fields: Sequence[str]) -> None:
         # --format and --document describe the inputs, and these files need not be like them.
-        options = ReadOptions(encoding=settings.encoding)
-        found = discover(settings.exclude, options)
-        for path, why in found.skipped.items():
-            log.info(f"--exclude skips {path}: {why}.")
-        self._reasons = [f"excluded by {source_name(source)}" for source in found.sources]
+        options = ReadOptions(encoding=encoding)
+        found = discover(files, options)
+        found.report_skipped()
+        self._names = [source.name for source in found.sources]
         try:
-            runs = [_runs(source, options, settings.text_fields) for source in found.sources]
+            runs = [_runs(source, options, text_fields) for source in found.sources]
         except UserError as error:
             if not re.search("--(format|document|text-field)", str(error)):
                 raise
@@ -49,23 +44,11 @@ class Exclusion:
         self._filter[self._hashes >> (64 - FILTER_BITS)] = True
         self.fingerprint = xxhash.xxh3_128_hexdigest(self._hashes.astype("<u8").data)
 
-    def marked(self, documents: Iterator[Document]) -> Iterator[Document]:
-        """The same documents, with those that quote a file dropped in the name of the first such file."""
-        waiting: list[Document] = []
-        size = 0
-        for document in documents:
-            waiting.append(document)
-            size += len(document.text)
-            if size >= BATCH_CHARS or len(waiting) == MAX_WAITING:
-                yield from self._mark(waiting)
-                waiting = []
-                size = 0
-        yield from self._mark(waiting)
-
-    def _mark(self, documents: list[Document]) -> list[Document]:
-        words = Words(["" if document.dropped else document.text for document in documents])
+    def find(self, texts: list[str]) -> dict[int, str]:
+        """Map the index of each text that quotes a file to the name of the first such file."""
+        words = Words(texts)
         count = words.bounds[-1]
-        quoted = np.full(len(documents), len(self._reasons))
+        quoted = np.full(len(texts), len(self._names))
         for length in (length for length in self._lengths if length <= count):
             hashes = words.hash(slice(0, count - length + 1), slice(length, count + 1))
             starts = np.flatnonzero(self._filter[(hashes >> (64 - FILTER_BITS)).view(np.int64)])
@@ -73,18 +56,16 @@ class Exclusion:
             owners = words.text_at(starts)
             is_quote = (self._hashes[places] == hashes[starts]) & (starts + length <= words.bounds[owners + 1])
             np.minimum.at(quoted, owners[is_quote], self._files[places[is_quote]])
-        for index in np.flatnonzero(quoted < len(self._reasons)):
-            documents[index].dropped = self._reasons[quoted[index]]
-        return documents
+        return {index: self._names[quoted[index]] for index in np.flatnonzero(quoted < len(self._names)).tolist()}
 
 
 def _runs(source: Source, options: ReadOptions, named: Sequence[str]) -> tuple[np.ndarray, set[int]]:
-    """The hashes of the runs in one file, and their lengths."""
+    """Return the hashes of the runs in one file, and their lengths."""
     hashes = [np.empty(0, np.uint64)]
     lengths: set[int] = set()
     short: list[str] = []
     texts = _texts(source, options, named)
-    while some := list(islice(texts, 1000)):
+    for some in iter(lambda: list(islice(texts, 1000)), []):
         places = iter([place for _, place in some])
         for batch in batched([text for text, _ in some]):
             words = Words(batch)
@@ -95,7 +76,7 @@ def _runs(source: Source, options: ReadOptions, named: Sequence[str]) -> tuple[n
                 place for count, place in zip(np.diff(words.bounds), places, strict=False) if 0 < count < SHORT_WORDS
             ]
     if not lengths:
-        raise UserError(f"--exclude {source_name(source)} holds no words. Check the file.")
+        raise UserError(f"--exclude {source.name} holds no words. Check the file.")
     if short:
         log.warning(
             f"--exclude has {len(short):,} texts of under {SHORT_WORDS} words, the first at {short[0]}. "
@@ -105,12 +86,13 @@ def _runs(source: Source, options: ReadOptions, named: Sequence[str]) -> tuple[n
 
 
 def _texts(source: Source, options: ReadOptions, named: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each text, and its place."""
+    """Yield each text with its place."""
     records = source.records(options, lambda _: None)
     head = list(islice(records, SAMPLE_RECORDS))
-    names = _text_fields(sample, named) if (sample := [record for record in head if not record.problem]) else ["text"]
+    sample = [record for record in head if not record.problem]
+    names = _text_fields(sample, named) if sample else ["text"]
     if names != ["text"]:
-        log.info(f"--exclude reads these fields of {source_name(source)}: {', '.join(filter(fields.is_name, names))}.")
+        log.info(f"--exclude reads these fields of {source.name}: {', '.join(filter(fields.is_name, names))}.")
     for record in chain(head, records):
         # Where a record has none of them, or cannot be read, value_of says so: a missed text would go unnoticed.
         for name in [name for name in names if fields.lookup(record.fields, name) is not fields.MISSING] or names:

@@ -15,14 +15,14 @@ SEED = 1
 
 
 def version() -> list[int]:
-    """Ours and the library's. Signatures of different versions cannot be compared."""
+    """Return our version and the library's. Signatures of different versions cannot be compared."""
     from rensa import RMinHash
 
     return [1, RMinHash.ALGORITHM_VERSION]
 
 
 def near_copies(texts: Sequence[str], among: Sequence[str], threshold: float = THRESHOLD) -> np.ndarray:
-    """For each of `texts`, whether `among` holds a copy or near-copy of it."""
+    """Tell for each of `texts` whether `among` holds a copy or near-copy of it."""
     is_copy = np.zeros(len(texts), bool)
     if not len(among):
         return is_copy
@@ -37,7 +37,7 @@ def near_copies(texts: Sequence[str], among: Sequence[str], threshold: float = T
 
 
 def signatures(texts: Sequence[str]) -> np.ndarray:
-    """A row for each text."""
+    """Return a row of MinHash values for each text."""
     return np.concatenate([np.empty((0, SLOTS), SLOT_DTYPE), *map(_signatures, batched(texts))])
 
 
@@ -49,7 +49,8 @@ def _signatures(texts: Sequence[str]) -> np.ndarray:
     hashes = mixed(words.hash(starts, stops))
     bounds = starts.searchsorted(words.bounds)
     # A text without words, such as a row of emoji, is a copy only of itself.
-    if (wordless := np.flatnonzero(np.diff(bounds) == 0)).size:
+    wordless = np.flatnonzero(np.diff(bounds) == 0)
+    if wordless.size:
         own = [xxhash.xxh3_64_intdigest(texts[index].encode("utf-8", "surrogatepass")) for index in wordless.tolist()]
         hashes = np.insert(hashes, bounds[wordless], np.array(own, np.uint64))
         bounds += wordless.searchsorted(np.arange(len(bounds)))
@@ -62,7 +63,7 @@ def are_similar(first: np.ndarray, second: np.ndarray, threshold: float) -> np.n
 
 
 def band_keys(signatures: np.ndarray, threshold: float) -> np.ndarray:
-    """A row for each band of slots, and a column for each text. Only texts that share a key are worth comparing."""
+    """Return a row of keys for each band of slots. Only texts that share a key are worth comparing."""
     # The widest bands in one of which nine in ten pairs at the threshold still agree.
     width = max(width for width in range(1, SLOTS + 1) if (1 - threshold**width) ** (SLOTS // width) <= 0.1)
     count = SLOTS // width

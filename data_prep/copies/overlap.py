@@ -13,7 +13,7 @@ from data_prep.corpus.blocks import Stream
 
 SAMPLE = 100  # validation documents
 SEARCHED_TOKENS = 1 << 30  # of a larger training split, an even sample of about this size is searched
-STRETCH = 1 << 19  # ids at a time
+CHUNK = 1 << 19  # ids at a time
 RUN = 4  # ids, whose last 16 bits fill one 64-bit number
 SOUGHT_TOKENS = 512  # at the start of each validation document
 COMPARED_TOKENS = 8192  # at the start of each decoded document
@@ -24,7 +24,7 @@ SLOT_BITS = 20
 
 
 def measure_overlap(train: Stream, validation: Stream, decode: Callable[[list[int]], str]) -> dict[str, int]:
-    """Of `sampled` validation documents, `found` have a near-copy in `searched` of the training tokens."""
+    """Count the `sampled` validation documents `found` to have a near-copy in `searched` of the training tokens."""
     count = min(SAMPLE, validation.document_count)
     if not count:
         return {"sampled": 0, "found": 0, "searched": 0}
@@ -38,7 +38,7 @@ def measure_overlap(train: Stream, validation: Stream, decode: Callable[[list[in
     step = max(1, min(int(np.median(sizes)), SOUGHT_TOKENS) // (RUN * PROBES))
     suspects: list[list[tuple[float, int]]] = [[] for _ in sizes]
     searched = 0
-    for ids, first, bounds in train.stretches(STRETCH, every=len(train) // SEARCHED_TOKENS + 1):
+    for ids, first, bounds in train.chunks(CHUNK, every=len(train) // SEARCHED_TOKENS + 1):
         searched += len(ids)
         for share, document, owner in _suspects(ids, bounds, step, owners, sizes):
             suspects[owner] = sorted([*suspects[owner], (share, first + document)])[-SUSPECTS:]
@@ -52,7 +52,7 @@ def measure_overlap(train: Stream, validation: Stream, decode: Callable[[list[in
 
 
 def _slots(ids: np.ndarray, step: int = 1) -> np.ndarray:
-    """Of the runs that lie end to end, one in `step`."""
+    """Hash one in `step` of the runs that lie end to end."""
     runs = ids[: len(ids) // RUN * RUN].astype("<u2", copy=False).view("<u8")[::step]
     return ((runs * np.uint64(0x9E3779B97F4A7C15)) >> (64 - SLOT_BITS)).view(np.int64)
 
@@ -60,7 +60,7 @@ def _slots(ids: np.ndarray, step: int = 1) -> np.ndarray:
 def _suspects(
     ids: np.ndarray, bounds: np.ndarray, step: int, owners: np.ndarray, sizes: np.ndarray
 ) -> Iterator[tuple[float, int, int]]:
-    """A share, a document of the stretch that has so much of one of the sample, and which one that is."""
+    """Yield a share, a document of the chunk that has so much of one of the sample, and which one that is."""
     hits = owners.take(_slots(ids, step))
     runs = np.flatnonzero(hits != 0)
     documents = bounds.searchsorted(RUN * step * runs, side="right") - 1

@@ -8,38 +8,37 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.building.settings import Settings
 from data_prep.common.notices import progress
 from data_prep.copies import minhash
 
 KEPT, DUPLICATE, NEAR_DUPLICATE, IN_VALIDATION, IN_TRAINING = range(5)
-REASONS = (None, "duplicate", "near duplicate", "also in validation", "also in training")
+REASONS = ("duplicate", "near duplicate", "also in validation", "also in training")  # for the verdicts after KEPT
 SORT_KEYS = 1 << 19  # in memory at once
 READ_ROWS = 1 << 13
 _ENTRY = np.dtype([("key", "<u8"), ("document", "<i8")])
 
 
-def row_type(settings: Settings) -> np.dtype:
-    """What a .hashes file holds for each document, in the order of reading."""
-    signature = [("minhash", minhash.SLOT_DTYPE, minhash.SLOTS)] if settings.near_duplicates else []
+def row_type(threshold: float) -> np.dtype:
+    """Describe what a .hashes file holds for each document, in the order of reading."""
+    signature = [("minhash", minhash.SLOT_DTYPE, minhash.SLOTS)] if threshold else []
     return np.dtype([("split", "u1"), ("hash", "<u8", 2), *signature])
 
 
-def find_copies(paths: list[Path], settings: Settings, scratch: Path) -> list[np.ndarray]:
-    """For the documents of each .hashes file, KEPT or the index of a reason.
+def find_copies(paths: list[Path], threshold: float, within_a_split: bool, scratch: Path) -> list[np.ndarray]:
+    """Return a verdict for each document of each .hashes file. With a threshold of 0, only exact copies count.
 
     A verdict depends only on earlier documents, dropped ones included. So appending changes none.
     """
-    rows = _Rows(paths, row_type(settings))
+    rows = _Rows(paths, row_type(threshold))
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
-    exact, *bands = _write_keys(rows, settings.threshold, scratch)
+    exact, *bands = _write_keys(rows, threshold, scratch)
     verdicts = np.zeros(rows.count, np.uint8)
     with progress("Finding copies", 8 * rows.count * (1 + len(bands))) as advance:
-        _mark_exact(rows, exact, verdicts, within_a_split=settings.drops_copies)
+        _mark_exact(rows, exact, verdicts, within_a_split)
         advance(8 * rows.count)
         for band in bands:
-            _mark_near(rows, band, verdicts, settings.threshold)
+            _mark_near(rows, band, verdicts, threshold)
             advance(8 * rows.count)
     shutil.rmtree(scratch)
     return [verdicts[start:stop] for start, stop in pairwise(rows.starts)]
@@ -58,7 +57,7 @@ def _mark_exact(rows: "_Rows", keys: Path, verdicts: np.ndarray, within_a_split:
 
 
 def _mark_near(rows: "_Rows", keys: Path, verdicts: np.ndarray, threshold: float) -> None:
-    """Compares with only the first and the latest of the same key, or documents from one template would cost n²."""
+    """Compare with only the first and the latest of the same key, or documents from one template would cost n²."""
     for later, first, latest in _sharing_a_key(keys, verdicts):
         for earlier, is_new in ((latest, True), (first, first != latest)):
             is_open = is_new & (verdicts[later] == KEPT)
@@ -70,7 +69,7 @@ def _mark_near(rows: "_Rows", keys: Path, verdicts: np.ndarray, threshold: float
 
 def read_rows(path: Path, dtype: np.dtype) -> Iterator[np.ndarray]:
     with path.open("rb") as file:
-        while data := file.read(READ_ROWS * dtype.itemsize):
+        for data in iter(lambda: file.read(READ_ROWS * dtype.itemsize), b""):
             yield np.frombuffer(data, dtype)
 
 
@@ -98,7 +97,7 @@ class _Rows:
 
 
 def _write_keys(rows: _Rows, threshold: float, scratch: Path) -> list[Path]:
-    """A file with a key for each document: one for the exact hash, then one for each band."""
+    """Write files with a key for each document: one for the exact hash, then one for each band."""
     paths = [scratch / "0"]
     for some in rows:
         keys = [some["hash"][:, 1], *(minhash.band_keys(some["minhash"], threshold) if threshold else ())]
@@ -109,7 +108,7 @@ def _write_keys(rows: _Rows, threshold: float, scratch: Path) -> list[Path]:
 
 
 def _sharing_a_key(path: Path, verdicts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """The documents whose key occurred before, and the first and the latest earlier document with that key."""
+    """Yield the documents whose key occurred before, and the first and the latest earlier document with that key."""
     for entries in _piles(path, verdicts):
         order = entries["key"].argsort(kind="stable")
         keys = entries["key"][order]
@@ -121,7 +120,7 @@ def _sharing_a_key(path: Path, verdicts: np.ndarray) -> Iterator[tuple[np.ndarra
 
 
 def _piles(path: Path, verdicts: np.ndarray) -> Iterator[np.ndarray]:
-    """Deals the keys into piles that fit in memory, equal keys into the same. Exact copies add nothing to a search."""
+    """Deal the keys into piles that fit in memory, equal keys into the same. Exact copies add nothing to a search."""
     count = len(verdicts) // SORT_KEYS + 1
     for start in range(0, len(verdicts), SORT_KEYS):
         keys = np.fromfile(path, "<u8", SORT_KEYS, offset=8 * start)

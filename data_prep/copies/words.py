@@ -105,7 +105,8 @@ def _split(text: str, offset: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         entries = _entries.take(codes)
     weights = entries.astype(np.uint8) & 7
     starts, stops = _edges(weights)
-    if (too_long := np.flatnonzero(stops - starts > MAX_WORD_LETTERS)).size:
+    too_long = np.flatnonzero(stops - starts > MAX_WORD_LETTERS)
+    if too_long.size:
         for word in too_long:
             weights[starts[word] : stops[word]] = 1
         starts, stops = _edges(weights)

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, groupby, islice
 from pathlib import Path
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 import xxhash
 
 from data_prep.common.errors import UserError
 from data_prep.corpus import store
-from data_prep.corpus.store import CHUNK_BYTES, ENDS_DTYPE, ORIGINS_DTYPE, SHARDS, Framing
+from data_prep.corpus.store import CHUNK_BYTES, ENDS_DTYPE, ORIGINS_DTYPE, SHARDS, Framing, Shard
 
 # Without .sums files, a split up to this size has each shard hashed whole when a process first reads it.
 HASH_WHOLE_BYTES = 1 << 31
@@ -46,12 +46,12 @@ def _checksums(stem: str) -> bytes:
 class Stream:
     """A split's shards end to end, checked as they are read. It holds names only, so it pickles small."""
 
-    def __init__(self, folder: Path, shards: list[dict[str, Any]], dtype: str) -> None:
-        self._stems = [str(folder / SHARDS / shard["name"]) for shard in shards]
-        self._hashes = list(map(store.shard_hashes, shards))
+    def __init__(self, folder: Path, shards: list[Shard], dtype: str) -> None:
+        self._stems = [str(folder / SHARDS / shard.name) for shard in shards]
+        self._hashes = [shard.checksums for shard in shards]
         self._dtype = dtype
-        self._starts = [0, *accumulate(shard["tokens"] for shard in shards)]
-        self._first_documents = [0, *accumulate(shard["documents"] for shard in shards)]
+        self._starts = [0, *accumulate(shard.tokens for shard in shards)]
+        self._first_documents = [0, *accumulate(shard.documents for shard in shards)]
         self._verified: set[str] = set()
 
     def __len__(self) -> int:
@@ -62,7 +62,7 @@ class Stream:
         return self._first_documents[-1]
 
     def document(self, number: int, skip: int = 0, limit: int = sys.maxsize) -> np.ndarray:
-        """Without the separator and the first `skip` ids, and cut after `limit`."""
+        """Return a document without the separator and the first `skip` ids, and cut after `limit`."""
         shard, index = self._locate(number)
         ends = self._verified_array(shard, "ends", ENDS_DTYPE)
         start = (int(ends[index - 1]) if index else 0) + skip
@@ -71,19 +71,19 @@ class Stream:
         return ids
 
     def origin(self, number: int) -> tuple[int, int, int] | None:
-        """The number of the document's input, its line or row there, and how many records precede it on that line."""
+        """Return the number of the document's input, its line or row there, and the records before it on that line."""
         shard, index = self._locate(number)
         origins = self._origins(shard)
         return None if origins is None else origins[index].item()
 
     def sizes(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-        """For each shard, its documents' lengths as stored, and their origins."""
+        """Yield for each shard its documents' lengths as stored, and their origins."""
         for shard in range(len(self._stems)):
             ends = self._verified_array(shard, "ends", ENDS_DTYPE)
             yield np.diff(ends.astype(np.int64), prepend=0), self._origins(shard)
 
-    def stretches(self, size: int, every: int) -> Iterator[tuple[np.ndarray, int, np.ndarray]]:
-        """One in `every` stretches of ids, unchecked; the number of its first document, and its documents' bounds."""
+    def chunks(self, size: int, every: int) -> Iterator[tuple[np.ndarray, int, np.ndarray]]:
+        """Yield one in `every` chunks of ids, unchecked, with its first document's number and its documents' bounds."""
         lengths = enumerate(np.diff(self._starts))
         pieces = ((shard, start) for shard, length in lengths for start in range(0, length, size))
         for shard, starts in groupby(islice(pieces, 0, None, every), operator.itemgetter(0)):
@@ -96,7 +96,7 @@ class Stream:
                 yield ids, self._first_documents[shard] + first - 1, bounds[first - 1 : last + 1] - start
 
     def documents(self, skip: int = 0) -> Iterator[np.ndarray]:
-        """Without the separator and the first `skip` ids of each."""
+        """Yield each document without the separator and its first `skip` ids."""
         for shard in range(len(self._stems)):
             ids = self._verified_array(shard, "ids", self._dtype)
             start = 0
@@ -128,7 +128,7 @@ class Stream:
         return self._verified_array(shard, "origins", ORIGINS_DTYPE) if "origins" in self._hashes[shard] else None
 
     def _looks_intact(self, shard: int, ids: np.ndarray, start: int, stop: int) -> bool:
-        """Judges only the chunks around these ids: every rank hashing whole shards would read far more than it uses."""
+        """Judge only the chunks around these ids: every rank hashing whole shards would read far more than it uses."""
         sums = _checksums(self._stems[shard])
         if not sums and len(self) * ids.itemsize <= HASH_WHOLE_BYTES:
             return False
@@ -153,10 +153,11 @@ class Stream:
         return _mapped(path, dtype)
 
     def _pieces(self, start: int, into: np.ndarray) -> list[tuple[int, int, np.ndarray]]:
-        """Cuts `into` where the stretch that it stands for crosses from one shard to the next."""
+        """Cut `into` where the ids that it stands for cross from one shard to the next."""
         shard = bisect_right(self._starts, start) - 1
         pieces = []
-        while (available := self._starts[shard + 1] - start) < len(into):
+        while self._starts[shard + 1] - start < len(into):
+            available = self._starts[shard + 1] - start
             pieces.append((shard, start - self._starts[shard], into[:available]))
             into = into[available:]
             start += available
@@ -191,7 +192,7 @@ class Blocks(Sequence[np.ndarray]):
         return self.stacked([index])[0]
 
     def stacked(self, indices: Sequence[int]) -> np.ndarray:
-        """These blocks as the rows of one array."""
+        """Return these blocks as the rows of one array."""
         blocks = np.empty((len(indices), self._size), np.int64)
         for index, body in zip(indices, blocks[:, self._body], strict=True):
             self._stream.copy_ids(self._start(index), body)
@@ -202,7 +203,7 @@ class Blocks(Sequence[np.ndarray]):
         return blocks
 
     def document_numbers(self, index: int) -> np.ndarray:
-        """For each position, its document's number in the split. Opening and closing take their neighbour's."""
+        """Return the number of each position's document. Opening and closing take their neighbour's."""
         numbers = np.empty(self._size, np.int64)
         body = numbers[self._body]
         self._stream.copy_document_numbers(self._start(index), body)

@@ -1,44 +1,37 @@
 """A finished corpus, opened for reading."""
 
-import copy
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from data_prep.common.durable import user_path
-from data_prep.common.errors import UserError
+from data_prep.common.errors import UserError, brief
 from data_prep.corpus import store
 from data_prep.corpus.blocks import Blocks, Stream
-from data_prep.corpus.history import Input, read_inputs
-from data_prep.tokenizing.loading import load_tokenizer
+from data_prep.corpus.manifest import Input, Manifest, read_manifest
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
+    from transformers import PreTrainedTokenizerBase
 
 
 class Corpus(os.PathLike[str]):
     """Tokenized documents on disk, in the splits `train` and `validation`. It serves as the path of its folder."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        manifest = store.read_manifest(user_path(path))
-        self.path = user_path(path).resolve()
-        self._use(manifest)
-
-    def _use(self, manifest: dict[str, Any]) -> None:
-        self.fingerprint: str = manifest["fingerprint"]
-        self.tokenizer_fingerprint: str = manifest["tokenizer_fingerprint"]
-        self.block_size: int = manifest["block_size"]
-        self.vocab_size: int = manifest["vocab_size"]
-        self.framing = store.Framing(**manifest["framing"])
-        self.document_start: list[int] = manifest.get("document_start", [])
-        self.counts: dict[str, Any] = manifest["counts"]
-        self._streams = {name: Stream(self.path, manifest["splits"][name], manifest["dtype"]) for name in store.SPLITS}
-        self._token_counts: str = manifest.get("token_counts", store.TOKEN_COUNTS)
-        self._earlier: dict[str, str] = manifest.get("earlier", {})
-        self._input_lists: list[str] = manifest.get("inputs", [])
-        self._inputs: list[Input] | None = None  # read when needed: there may be millions
+    def __init__(self, path: str | os.PathLike[str], manifest: Manifest | None = None) -> None:
+        self.manifest = manifest = manifest or read_manifest(user_path(path))
+        self.path: Path = user_path(path).resolve()
+        self.fingerprint = manifest.fingerprint
+        self.tokenizer_fingerprint = manifest.tokenizer_fingerprint
+        self.block_size = manifest.block_size
+        self.vocab_size = manifest.vocab_size
+        self.framing = manifest.framing
+        self.document_start = manifest.document_start
+        self.counts = manifest.counts
+        self._streams = {split: Stream(self.path, shards, manifest.dtype) for split, shards in manifest.splits.items()}
 
     def __repr__(self) -> str:
         return f"Corpus({str(self.path)!r})"
@@ -46,49 +39,60 @@ class Corpus(os.PathLike[str]):
     def __fspath__(self) -> str:
         return str(self.path)
 
-    def load_tokenizer(self) -> "Tokenizer":
-        """The `AutoTokenizer` stored with the corpus."""
-        return load_tokenizer(self.path / store.TOKENIZER)
+    @cached_property
+    def inputs(self) -> list[Input]:
+        """The inputs that the corpus was made from. They are read when needed, since there may be millions."""
+        return self.manifest.read_inputs(self.path)
+
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        """Load the `AutoTokenizer` stored with the corpus."""
+        from transformers import AutoTokenizer
+
+        folder = self.path / store.TOKENIZER
+        try:
+            return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False)
+        except Exception as error:  # transformers passes on whatever a parser raises
+            raise UserError(
+                f"The tokenizer '{folder}' cannot be loaded: {brief(error, 300).rstrip('.')}. Make the corpus again "
+                "with a tokenizer that AutoTokenizer can load."
+            ) from None
 
     def token_counts(self, split: str = "train") -> np.ndarray:
-        """How often each id occurs in the split's stream, separators included."""
-        return store.read_array(self.path / self._token_counts)[store.SPLITS.index(_checked(split))]
+        """Return how often each id occurs in the split's stream, separators included."""
+        return store.read_array(self.path / self.manifest.token_counts)[store.SPLITS.index(_checked(split))]
 
     def documents(self, split: str = "train") -> Iterator[np.ndarray]:
-        """Each document's ids, without `document_start` and the separator."""
+        """Yield each document's ids, without `document_start` and the separator."""
         return self._streams[_checked(split)].documents(len(self.document_start))
 
     def document(self, split: str, number: int) -> np.ndarray:
-        """The ids of one of `documents(split)`, counted from 0."""
+        """Return the ids of one of `documents(split)`, counted from 0."""
         return self._streams[_checked(split)].document(number, len(self.document_start))
 
     def origin(self, split: str, number: int) -> str | None:
-        """The input and record that the document came from. None in a corpus from an earlier release."""
-        if (origin := self._streams[_checked(split)].origin(number)) is None:
+        """Name the input and record that the document came from, or return None if the corpus does not say."""
+        origin = self._streams[_checked(split)].origin(number)
+        if origin is None:
             return None
-        if self._inputs is None:
-            self._inputs = read_inputs(self.path, self._input_lists)
         index, place, before = origin
-        source = self._inputs[index]
-        return f"{source.name}, {source.unit} {place}" + (f", record {before + 1}" if before else "")
+        where = f"{self.inputs[index].name}, {self.inputs[index].unit} {place}"
+        return f"{where}, record {before + 1}" if before else where
 
     def as_of(self, fingerprint: str) -> "Corpus | None":
-        """The corpus as it was when it had this fingerprint, before later appends. None if it never had it."""
+        """Return the corpus as it was when it had this fingerprint, before later appends. None if it never had it."""
         if fingerprint == self.fingerprint:
             return self
-        if fingerprint not in self._earlier:
+        if fingerprint not in self.manifest.earlier:
             return None
-        earlier = copy.copy(self)
-        earlier._use(store.read_json_gz(self.path, self._earlier[fingerprint]))
-        return earlier
+        return Corpus(self.path, Manifest.from_json(store.read_json_gz(self.path, self.manifest.earlier[fingerprint])))
 
     def blocks(self, split: str = "train", size: int | None = None) -> Blocks:
-        """The split cut into framed blocks of `size` ids, by default the size given to `prep`."""
+        """Cut the split into framed blocks of `size` ids, by default the size given to `prep`."""
         return Blocks(self._streams[_checked(split)], self.block_size if size is None else size, self.framing)
 
 
 def open_corpus(path: str | os.PathLike[str]) -> Corpus:
-    """Opens what `prep` wrote. A missing, unfinished, damaged or too new corpus raises UserError."""
+    """Open what `prep` wrote. A missing, unfinished, damaged or too new corpus raises UserError."""
     return Corpus(path)
 
 

@@ -1,4 +1,4 @@
-"""The corpus format on disk, as docs/corpus-format.md describes it."""
+"""The files of a corpus, as docs/corpus-format.md describes them."""
 
 import gzip
 import hashlib
@@ -15,10 +15,7 @@ import xxhash
 
 from data_prep.common import durable
 from data_prep.common.errors import UserError
-from data_prep.common.notices import progress
 
-FORMAT = "blocktrain-corpus"
-VERSION = 2  # only a corpus that was appended to: earlier releases would read the wrong token counts from it
 SPLITS = ("train", "validation")
 MANIFEST = "manifest.json"
 SHARDS = "shards"
@@ -45,15 +42,73 @@ class Framing:
         return (self.opening is not None) + (self.closing is not None)
 
 
+@dataclass(frozen=True)
+class Shard:
+    """A shard's entry in the manifest."""
+
+    name: str
+    tokens: int
+    documents: int
+    xxh3_128: dict[str, str]  # of .ids and .ends, which make the corpus's fingerprint
+    origins: str | None = None  # the hash of that file, if there is one
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        """The hash of each file, by its suffix without the dot."""
+        return self.xxh3_128 | ({"origins": self.origins} if self.origins else {})
+
+    def file(self, kind: str) -> str:
+        return f"{SHARDS}/{self.name}.{kind}"
+
+    def sizes(self, dtype: str) -> dict[str, int]:
+        """Return the bytes that each of its files must have."""
+        widths = {"ends": np.dtype(ENDS_DTYPE).itemsize, "origins": ORIGINS_DTYPE.itemsize}
+        sizes = {kind: self.documents * width for kind, width in widths.items()}
+        sizes["ids"] = self.tokens * np.dtype(dtype).itemsize
+        return {self.file(kind): sizes[kind] for kind in self.checksums}
+
+    def verify(self, folder: Path) -> None:
+        for kind, checksum in self.checksums.items():
+            verify_file(folder / self.file(kind), checksum)
+
+
+@dataclass(frozen=True)
+class HashFile:
+    """The manifest's entry for a file of documents' hashes."""
+
+    name: str
+    bytes: int
+    xxh3_128: str
+
+    @classmethod
+    def finish(cls, draft: Path) -> "HashFile":
+        """Give the written file its name."""
+        checksum = hash_file(draft)
+        entry = cls(f"{draft.name}-{checksum[:8]}", draft.stat().st_size, checksum)
+        durable.flush(draft)
+        draft.replace(draft.parents[1] / entry.file)
+        return entry
+
+    @property
+    def file(self) -> str:
+        return f"{SHARDS}/{self.name}.hashes"
+
+    def verified_path(self, folder: Path) -> Path:
+        if not (folder / self.file).is_file():
+            raise damaged(folder, f"{self.file} is missing, which --append needs")
+        verify_file(folder / self.file, self.xxh3_128)
+        return folder / self.file
+
+
 def ids_dtype(vocab_size: int) -> str:
     return "<u2" if vocab_size <= 1 << 16 else "<u4"
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def write_json_gz(path: Path, value: Any) -> None:
+def write_json_gz(path: Path, value: object) -> None:
     durable.write_bytes(path, gzip.compress(json.dumps(value).encode(), compresslevel=1, mtime=0))
 
 
@@ -91,8 +146,8 @@ class ShardWriter:
         for suffix in self._hashes:
             stem.with_suffix(suffix).unlink(missing_ok=True)
 
-    def add(self, ids: np.ndarray, lengths: np.ndarray, origins: np.ndarray | None = None) -> None:
-        """`ids` holds the documents end to end, with nothing between them."""
+    def add(self, ids: np.ndarray, lengths: np.ndarray, origins: np.ndarray) -> None:
+        """Add the documents that `ids` holds end to end, with nothing between them."""
         if not len(lengths):
             return
         stops = np.cumsum(lengths)
@@ -105,21 +160,27 @@ class ShardWriter:
             )
         self._add_documents(lengths + len(self._frame), origins)
 
-    def add_framed(self, ids: np.ndarray, lengths: np.ndarray, origins: np.ndarray) -> None:
-        """Documents as another shard stores them."""
-        if len(lengths):
-            self._add_ids(ids)
-            self._add_documents(lengths, origins)
+    def copy(self, folder: Path, shard: Shard, is_kept: np.ndarray) -> None:
+        """Add some documents of another shard, as it stores them."""
+        shard.verify(folder)  # or damage would get a new, valid checksum
+        ends = np.fromfile(folder / shard.file("ends"), ENDS_DTYPE).astype(np.int64)
+        columns = np.diff(ends, prepend=0), is_kept, np.fromfile(folder / shard.file("origins"), ORIGINS_DTYPE)
+        cuts = np.flatnonzero(np.diff(ends // WRITE_IDS)) + 1
+        with (folder / shard.file("ids")).open("rb") as file:
+            for lengths, kept, origins in zip(*(np.split(each, cuts) for each in columns), strict=True):
+                ids = np.fromfile(file, self.dtype, lengths.sum())
+                if kept.any():
+                    self._add_ids(ids[np.repeat(kept, lengths)])
+                    self._add_documents(lengths[kept], origins[kept])
 
     def _add_ids(self, ids: np.ndarray) -> None:
         self.token_counts += np.bincount(ids, minlength=len(self.token_counts))
         self._append(".ids", ids)
 
-    def _add_documents(self, lengths: np.ndarray, origins: np.ndarray | None) -> None:
+    def _add_documents(self, lengths: np.ndarray, origins: np.ndarray) -> None:
         ends = np.cumsum(lengths) + self.tokens
         self._append(".ends", ends.astype(ENDS_DTYPE))
-        if origins is not None:
-            self._append(".origins", origins)
+        self._append(".origins", origins)
         self.tokens = int(ends[-1])
         self.documents += len(lengths)
 
@@ -128,28 +189,23 @@ class ShardWriter:
         with self._stem.with_suffix(suffix).open("ab") as file:
             file.write(array.data)
 
-    def finish(self) -> dict[str, Any] | None:
-        """The shard's entry in the manifest, or None if it is empty."""
-        if not self.documents:
-            return None
+    def finish(self) -> Shard:
+        """Give the files of a shard that is not empty their names."""
         hashes = {suffix[1:]: state.hexdigest() for suffix, state in self._hashes.items()}
-        origins = hashes.pop("origins")  # the fingerprint is of the other two
-        has_origins = self._stem.with_suffix(".origins").exists()
+        origins = hashes.pop("origins")
         # With the content in the name, a reader of a corpus that is then replaced fails and never reads other ids.
         name = f"{self._stem.name}-{digest(hashes)[:8]}"
         sums = b"".join(map(xxhash.xxh3_64_digest, _chunks(self._stem.with_suffix(".ids"))))
         self._stem.with_suffix(".sums").write_bytes(sums)
-        for suffix in (".ids", ".ends", ".sums", *[".origins"] * has_origins):
+        for suffix in (".ids", ".ends", ".sums", ".origins"):
             durable.flush(self._stem.with_suffix(suffix))
             self._stem.with_suffix(suffix).replace(self._stem.with_name(name + suffix))
-        entry = {"name": name, "tokens": self.tokens, "documents": self.documents, "xxh3_128": hashes}
-        return entry | ({"origins": origins} if has_origins else {})
+        return Shard(name, self.tokens, self.documents, hashes, origins)
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb", buffering=1 << 20) as file:
-        while chunk := file.read(CHUNK_BYTES):
-            yield chunk
+        yield from iter(lambda: file.read(CHUNK_BYTES), b"")
 
 
 def hash_file(path: Path) -> str:
@@ -159,98 +215,10 @@ def hash_file(path: Path) -> str:
     return state.hexdigest()
 
 
-def shard_hashes(shard: dict[str, Any]) -> dict[str, str]:
-    """By the suffix of the file, without its dot."""
-    return shard["xxh3_128"] | ({"origins": shard["origins"]} if "origins" in shard else {})
-
-
 def verify_file(path: Path, expected: str) -> None:
-    """Reads all of a shard's file, and refuses one whose hash is not the manifest's."""
+    """Read all of a shard's file, and refuse one whose hash is not the manifest's."""
     if hash_file(path) != expected:
         raise damaged(path.parents[1], f"{SHARDS}/{path.name} does not match its checksum")
-
-
-def verify(folder: Path, task: int = 0, tasks: int = 1) -> None:
-    """Reads every shard, or one task's share of them, and the token counts and the tokenizer's JSON files."""
-    manifest = read_manifest(folder)
-    shards = [shard for split in SPLITS for shard in manifest["splits"][split]][task::tasks]
-    sizes = [shard_files(folder, shard, manifest["dtype"]) for shard in shards]
-    with progress("Verifying", sum(sum(files.values()) for files in sizes)) as advance:
-        for shard, files in zip(shards, sizes, strict=True):
-            for path, size in files.items():
-                verify_file(path, shard_hashes(shard)[path.suffix[1:]])
-                advance(size)
-    for name in manifest["files"]:
-        if name.endswith(".npy.gz"):
-            read_array(folder / name)
-        elif name.endswith(".json.gz"):
-            read_json_gz(folder, name)
-        try:
-            if name.endswith(".json"):
-                json.loads((folder / name).read_bytes())
-        except ValueError:
-            raise damaged(folder, f"{name} cannot be read") from None
-
-
-def shard_files(folder: Path, shard: dict[str, Any], dtype: str) -> dict[Path, int]:
-    """A shard's files and their sizes in bytes."""
-    stem = folder / SHARDS / shard["name"]
-    origins = {stem.with_suffix(".origins"): shard["documents"] * ORIGINS_DTYPE.itemsize} if "origins" in shard else {}
-    return {
-        stem.with_suffix(".ids"): shard["tokens"] * np.dtype(dtype).itemsize,
-        stem.with_suffix(".ends"): shard["documents"] * np.dtype(ENDS_DTYPE).itemsize,
-        **origins,
-    }
-
-
-def finish_hashes(draft: Path) -> dict[str, Any]:
-    """Gives a file of documents' hashes its name, and returns its entry in the manifest."""
-    checksum = hash_file(draft)
-    entry = {"name": f"{draft.name}-{checksum[:8]}", "bytes": draft.stat().st_size, "xxh3_128": checksum}
-    durable.flush(draft)
-    draft.replace(hashes_path(draft.parents[1], entry))
-    return entry
-
-
-def hashes_path(folder: Path, entry: dict[str, Any]) -> Path:
-    return folder / SHARDS / f"{entry['name']}.hashes"
-
-
-def is_corpus(folder: Path) -> bool:
-    """Whether `prep` wrote this folder, whatever state it is in."""
-    try:
-        return (folder / TOKEN_COUNTS).exists() or FORMAT.encode() in (folder / MANIFEST).read_bytes()[:100]
-    except OSError:
-        return False
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest of a finished corpus whose files all have the right size."""
-    if not folder.exists():
-        raise UserError(f"The corpus {folder} does not exist. Check the path, or make it with `prep`.")
-    if not (folder / MANIFEST).exists() and (folder / UNFINISHED).exists():
-        raise UserError(f"The corpus {folder} is unfinished. Run the same `prep` command again to complete it.")
-    if not is_corpus(folder):
-        raise UserError(f"{folder} is not a corpus. Make one with `prep INPUT --tokenizer NAME --out FOLDER`.")
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["version"] > VERSION:
-            raise UserError(
-                f"The corpus {folder} has format {manifest['version']}, and this release reads up to {VERSION}. "
-                "Upgrade blocktrain."
-            )
-        sizes = {folder / name: size for name, size in manifest["files"].items()}
-        for split in SPLITS:
-            for shard in manifest["splits"][split]:
-                sizes |= shard_files(folder, shard, manifest["dtype"])
-    except (OSError, ValueError, KeyError, TypeError):
-        raise damaged(folder, f"{MANIFEST} cannot be read") from None
-    for path, size in sizes.items():
-        if not path.is_file():
-            raise damaged(folder, f"{path.relative_to(folder)} is missing")
-        if (found := path.stat().st_size) != size:
-            raise damaged(folder, f"{path.relative_to(folder)} has {found:,} bytes, not {size:,}")
-    return manifest
 
 
 def damaged(folder: Path, cause: str) -> UserError:

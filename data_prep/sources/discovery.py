@@ -17,7 +17,7 @@ from data_prep.common.durable import user_path
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
 from data_prep.corpus.store import TOKEN_COUNTS, UNFINISHED
-from data_prep.sources import columnar, fields, json_files, plain_text, tables, token_files
+from data_prep.sources import columnar, conllu, fields, json_files, plain_text, tables, token_files
 from data_prep.sources.decoding import BOM, SUFFIXES, first_bytes, is_binary
 from data_prep.sources.layout import SAMPLE_LINES, find_layout
 from data_prep.sources.record import TOKEN_FORMATS, Advance, ReadOptions, Record
@@ -32,7 +32,7 @@ _EXTENSIONS = {
 }
 _READERS = {
     "text": plain_text.read,
-    "conllu": plain_text.read_conllu,
+    "conllu": conllu.read,
     "json": json_files.read,
     **dict.fromkeys(["csv", "tsv", "quoted-tsv", "unquoted-tsv"], tables.read),
     **dict.fromkeys(["parquet", "arrow"], columnar.read),
@@ -65,6 +65,10 @@ class InputFile:
             stamp += f" {index.stat().st_mtime_ns}"
         return cls(path, format, status.st_size, stamp)
 
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
     def records(self, options: ReadOptions, advance: Advance) -> Iterator[Record]:
         yield from _READERS[self.format](self.path, replace(options, format=self.format), advance)
         # A file that is cut short just ends early, so nothing else would notice.
@@ -91,7 +95,7 @@ def format_by_content(path: Path, options: ReadOptions) -> str | None:
         return "json"
     lines = [line + "\n" for line in re.split(r"\r\n?|\n", text)[:SAMPLE_LINES]]
     first_word = next((line for line in lines if line.strip() and not line.startswith("#")), "")
-    if plain_text.CONLLU_WORD.match(first_word):
+    if "\t" in first_word and conllu.parse_row(first_word.rstrip()):
         return "conllu"
     layout = find_layout(lines, replace(options, format="csv"))
     if layout and len(layout.header) > 1 and layout.fit >= (0.5 if layout.is_named else 0.95):
@@ -143,6 +147,10 @@ Source = InputFile | columnar.HubFile | InMemory
 class Found:
     sources: list[Source] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # path -> why
+
+    def report_skipped(self) -> None:
+        for path, why in self.skipped.items():
+            log.info(f"Skipped {path}: {why}.")
 
 
 def discover(inputs: Inputs, options: ReadOptions, out: Path | None = None) -> Found:

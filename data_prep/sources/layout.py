@@ -31,7 +31,7 @@ _COLUMN_OR_TITLE = (
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """One reading of a table's first lines: how they are split, and which row is taken for the header."""
 
     delimiter: str
@@ -66,7 +66,7 @@ class Layout:
                 yield name, cells
 
 
-def find_layout(sample: list[str], options: ReadOptions) -> Layout | None:
+def find_layout(sample: list[str], options: ReadOptions) -> TableLayout | None:
     """The delimiter and header row that fit the first lines best; the format's own delimiter wins a tie."""
     delimiters = _DELIMITERS[options.format or "csv"]
     if len(delimiters) > 1 and (hint := re.fullmatch(r'"?sep=(.)"?\s*', sample[0])):  # Excel's
@@ -77,7 +77,7 @@ def find_layout(sample: list[str], options: ReadOptions) -> Layout | None:
     return max(filter(None, layouts), key=lambda layout: layout.rank, default=None)
 
 
-def _readings(sample: list[str], delimiter: str, options: ReadOptions) -> list[Layout]:
+def _readings(sample: list[str], delimiter: str, options: ReadOptions) -> list[TableLayout]:
     """Each of the first rows taken for the header, except those whose form shows them to be titles."""
     quoted = options.format != "unquoted-tsv"
     # Many TSV writers never quote, but one that quotes its header does.
@@ -99,7 +99,7 @@ def _readings(sample: list[str], delimiter: str, options: ReadOptions) -> list[L
         is_named = any(simplify(name[:200]) in wanted for name in row)
         is_padded = len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
         if is_named or (row and not _is_title(table[index], table)):
-            readings.append(Layout(delimiter, quoted, is_padded, line, table[index], is_named, table[index + 1 :]))
+            readings.append(TableLayout(delimiter, quoted, is_padded, line, table[index], is_named, table[index + 1 :]))
     return readings
 
 
@@ -111,7 +111,7 @@ def _is_title(row: list[str], table: list[list[str]]) -> bool:
     return is_narrow or bool(re.match("#.*:", row[0]))
 
 
-def _pick_header(readings: list[Layout], sample: list[str]) -> Layout:
+def _pick_header(readings: list[TableLayout], sample: list[str]) -> TableLayout:
     """The first row counts, unless a lower one shows that it is the header and not data."""
     upper = readings[0]
     set_apart = [each for each in readings[1:] if not _line(sample, each.line - 1) and _line(sample, each.line + 1)]
@@ -130,7 +130,7 @@ def _pick_header(readings: list[Layout], sample: list[str]) -> Layout:
     return replace(lower, doubt=_TWO_HEADERS.format(upper.line, lower.line))
 
 
-def _is_title_of(upper: Layout, lower: Layout) -> bool:
+def _is_title_of(upper: TableLayout, lower: TableLayout) -> bool:
     """Whether `upper` is no header under which `lower` could be a row."""
     if len(upper.header) == 1 and len(upper.below) == len(lower.below) + 1:
         return not upper.header[0].islower()
@@ -138,7 +138,7 @@ def _is_title_of(upper: Layout, lower: Layout) -> bool:
     return not is_split_alike or _filled(upper.header) < _filled(lower.header) or "sentence" in upper.kinds
 
 
-def _judged(layout: Layout, sample: list[str], options: ReadOptions) -> Layout | None:
+def _judged(layout: TableLayout, sample: list[str], options: ReadOptions) -> TableLayout | None:
     """None if the row is no header, and with a doubt if it need not be one."""
     if layout.is_named or _stands_above_numbers(layout):
         return layout
@@ -156,18 +156,18 @@ def _judged(layout: Layout, sample: list[str], options: ReadOptions) -> Layout |
     return replace(layout, doubt=_HEADER_OR_DATA.format(layout.line)) if _could_be_data(layout) else layout
 
 
-def _stands_above_numbers(layout: Layout) -> bool:
+def _stands_above_numbers(layout: TableLayout) -> bool:
     """No row of data has a word in a column of numbers."""
     words = [cells for name, cells in layout.columns() if name not in ("", "NA") and _kind(name) != "number"]
     return any(all(map(_NUMBER.fullmatch, cells)) for cells in words)
 
 
-def _is_a_survey(layout: Layout) -> bool:
+def _is_a_survey(layout: TableLayout) -> bool:
     kinds_below = {_kind(cell) for row in layout.below[:10] for cell in row}
     return "word" in layout.kinds and bool(kinds_below) and "question" not in kinds_below
 
 
-def _could_be_data(layout: Layout) -> bool:
+def _could_be_data(layout: TableLayout) -> bool:
     """Whether a name recurs in its column, or the row is more than single words and like most of those below."""
     columns = list(layout.columns())
     if not columns or {"text", "label"} & set(" ".join(layout.header).lower().split()):

@@ -1,8 +1,7 @@
-"""Text and Markdown, a record per passage, file, paragraph or line; and the sentences of CoNLL-U."""
+"""Text and Markdown, a record per passage, file, paragraph or line."""
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from data_prep.sources.decoding import BOM, find_bad_character, split_lines, text_chunks
@@ -10,7 +9,6 @@ from data_prep.sources.record import MAX_RECORD_CHARS, TOO_LARGE, Advance, ReadO
 
 PASSAGE_CHARS = 4_000  # a passage ends at the first blank line after this many characters
 MAX_PASSAGE_CHARS = 20_000  # or, failing that, at the last line end or space before this many
-CONLLU_WORD = re.compile(r"^(\d+)([-.]\d+)?\t([^\t\n]+)(?:\t[^\t\n]+){7}\t([^\t\n]+)$", re.MULTILINE)
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 
 
@@ -36,28 +34,6 @@ def read(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]
         elif text := text.rstrip().removesuffix("\x1a").rstrip().lstrip(BOM):  # \x1a: DOS's end of file
             start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1  # keep the first line's indentation
             yield Record(source, number + text.count("\n", 0, start), PlainText(text=text[start:]))
-
-
-def read_conllu(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]:
-    for record in read(path, replace(options, document="paragraph"), advance):
-        if record.problem:
-            yield record
-        elif comment := re.search(r"^# text = (.*)", record.fields["text"], re.MULTILINE):
-            yield replace(record, fields=PlainText(text=comment[1]))
-        elif sentence := _joined_words(record.fields["text"]):
-            yield replace(record, fields=PlainText(text=sentence))
-        elif not all(line.startswith("#") for line in record.fields["text"].split("\n")):
-            yield replace(record, fields={}, problem="the sentence has neither a `# text` line nor ten columns")
-
-
-def _joined_words(annotation: str) -> str:
-    sentence = ""
-    covered = 0  # a range such as 3-4 gives the written form of the words that follow it
-    for number, suffix, form, notes in CONLLU_WORD.findall(annotation):
-        if int(number) > covered and not suffix.startswith("."):
-            sentence += form if "SpaceAfter=No" in notes else f"{form} "
-            covered = int(suffix[1:] or number)
-    return sentence.rstrip()
 
 
 def _passages(chunks: Iterator[str]) -> Iterator[tuple[int, str]]:

@@ -8,6 +8,7 @@ from typing import Any
 from data_prep.common.errors import UserError
 
 MAX_RECORD_CHARS = 32_000_000
+SAMPLE_RECORDS = 50  # at the start of a file, by which its fields are chosen
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARS:,} characters; split it"
 TOKEN_FORMATS = ("bin", "uint16", "uint32")  # the last two are flat files whose width the user names
 FORMATS = ("text", "json", "csv", "tsv", "quoted-tsv", "unquoted-tsv", "conllu", "parquet", "arrow", *TOKEN_FORMATS)

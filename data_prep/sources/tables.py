@@ -9,7 +9,7 @@ from pathlib import Path
 
 from data_prep.common.errors import UserError
 from data_prep.sources.decoding import find_bad_character, line_blocks, text_chunks
-from data_prep.sources.layout import SAMPLE_LINES, Layout, csv_reader, find_layout, is_blank, names
+from data_prep.sources.layout import SAMPLE_LINES, TableLayout, csv_reader, find_layout, is_blank, names
 from data_prep.sources.record import MAX_RECORD_CHARS, TOO_LARGE, Advance, ReadOptions, Record, TableRow
 
 _CELL_OR_ROWS = (
@@ -71,7 +71,7 @@ def read(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]
     yield from _records(feed, chain(sample[layout.line :], lines), layout, options)
 
 
-def _records(feed: _Feed, lines: Iterator[str], layout: Layout, options: ReadOptions) -> Iterator[Record]:
+def _records(feed: _Feed, lines: Iterator[str], layout: TableLayout, options: ReadOptions) -> Iterator[Record]:
     source = feed.source
     header = _distinct(layout.header)
     width = max((index for index, name in enumerate(layout.header, 1) if name), default=0)

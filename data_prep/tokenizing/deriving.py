@@ -38,7 +38,8 @@ class Template:
         self._joins_digits = any(re.fullmatch("▁?[0-9]{2,}|▁[0-9]", token) for token in self._ids)
 
     def check_size(self, vocab_size: int) -> None:
-        if vocab_size < (least := len(self._reserved()) + MIN_LEARNT):
+        least = len(self._reserved()) + MIN_LEARNT
+        if vocab_size < least:
             raise UserError(f"--vocab-size {vocab_size} is too small: this kind of tokenizer needs at least {least}.")
 
     def retrained(self, texts: list[str], vocab_size: int) -> Tokenizer:
@@ -72,7 +73,7 @@ class Template:
         return extended
 
     def _reserved(self) -> list[str]:
-        """The tokens that do not depend on the text."""
+        """Return the tokens that do not depend on the text."""
         from tokenizers.pre_tokenizers import ByteLevel
 
         old = self._vocabulary
@@ -86,7 +87,7 @@ class Template:
         return list(dict.fromkeys(tokens))
 
     def _words(self, texts: list[str]) -> Counter[str]:
-        """What the tokenizer's model would be given."""
+        """Count the words that the tokenizer's model would be given."""
         backend = self.tokenizer.backend_tokenizer
         added = re.compile("|".join(map(re.escape, sorted(self._added, key=len, reverse=True))) or "(?!)")
         words = Counter[str]()
@@ -97,7 +98,7 @@ class Template:
                     splitter = backend.pre_tokenizer
                     found = [word for word, _ in splitter.pre_tokenize_str(normal)] if splitter else [normal]
                     if self._vocabulary.is_sentencepiece:  # Llama's model is given the whole text as one word
-                        found = [word for stretch in found for word in _SPACED_WORD.findall(stretch)]
+                        found = [word for piece in found for word in _SPACED_WORD.findall(piece)]
                     words.update(found)
                 advance(len(text))
         del words[""]
@@ -128,7 +129,7 @@ def _vocabulary_of(definition: dict[str, Any]) -> Vocabulary:
 
 
 def _renumbered(processor: dict[str, Any] | None, ids: dict[str, int]) -> dict[str, Any] | None:
-    """A post-processor holds the ids of the tokens that it puts around a text."""
+    """Give a post-processor the new ids of the tokens that it puts around a text."""
     if processor is None:
         return None
     changes: dict[str, Any] = {

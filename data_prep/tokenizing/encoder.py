@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
 SPOT_CHECK_CHARS = 1000  # of each batch
+LARGE_VOCABULARY = 20_000  # tokens; a smaller tokenizer is not worth a pass of the garbage collector
 
 
 class Disagreement(Exception):
@@ -58,10 +59,11 @@ class Encoder:
 
     @cached_property
     def _backends(self) -> _Backends:
-        """Built on first use, when the caller has let go of its tokenizer: a copy of XLM-R's takes 300 MB."""
-        gc.collect()
+        """The back ends, built on first use, when the caller has let go of its tokenizer: XLM-R's takes 300 MB."""
         definition = self._definition
         del self._definition
+        if len(definition["model"]["vocab"]) > LARGE_VOCABULARY:
+            gc.collect()
         direct, decode = backends.with_tokenizers(definition, self._parse_special)
         added = [f"a {token} b{token}{token}\n" for token in self._added_tokens]
         if definition["model"]["type"] == "BPE":
@@ -88,24 +90,25 @@ class Encoder:
         self._backends = self._backends._replace(fast=None)
 
     def encode(self, texts: list[str]) -> Encoded:
-        """A long text comes alone, so that its ids need not be copied."""
+        """Return all ids and each text's length. A long text comes alone, so that its ids need not be copied."""
         if len(texts) == 1 and len(texts[0]) > backends.LONG_CHARS:
             ids = backends.in_pieces(self._encode, texts[0])
             return ids, np.array([len(ids)])
         return self._encode(texts)
 
     def decode(self, ids: list[int]) -> str:
-        """Without special tokens."""
+        """Return the text of the ids, without special tokens."""
         return self._backends.decode(ids, skip_special_tokens=True)
 
     def count_special_strings(self, texts: list[str]) -> int:
-        """How often a special token's string occurs and is taken for ordinary text."""
+        """Count how often a special token's string occurs and is taken for ordinary text."""
         joined = "\n".join(texts)
         return sum(len(pattern.findall(joined)) for first, pattern in self._special.items() if first in joined)
 
     def measure_fit(self, texts: list[str]) -> Counter[str]:
-        """How the tokenizer suits these texts: sums that can be added up over samples. White space does not count."""
-        if not texts or not (encoded := attempt(self._backends.reference, texts)):
+        """Measure how the tokenizer suits these texts, as sums that can be added up. White space does not count."""
+        encoded = attempt(self._backends.reference, texts) if texts else None
+        if not encoded:
             return Counter()
         ids, lengths = encoded
         decode = partial(self._backends.decode, skip_special_tokens=not self._parse_special)
@@ -121,7 +124,8 @@ class Encoder:
 
     def _encode(self, texts: list[str]) -> Encoded:
         fast = self._backends.fast
-        if fast is None or (encoded := attempt(fast, texts)) is None:
+        encoded = attempt(fast, texts) if fast else None
+        if fast is None or encoded is None:
             try:
                 return self._backends.reference(texts)
             except Exception as error:
@@ -148,14 +152,14 @@ class Encoder:
 
 
 def _agrees(backend: Backend, reference: Backend, probes: list[str]) -> bool:
-    """A text that makes either raise does not count, since the reference then takes over or says so."""
+    """Compare the ids of the probes. One that makes either raise does not count: the reference then takes over."""
     pairs = [(attempt(reference, [probe]), attempt(backend, [probe])) for probe in probes]
     ids = [(right[0], found[0]) for right, found in pairs if right and found]
     return bool(ids) and all(np.array_equal(*pair) for pair in ids)
 
 
 def lost_letters(text: str, changed: str) -> float:
-    """The share of the text's letters and marks that `changed` lacks, case aside."""
+    """Return the share of the text's letters and marks that `changed` lacks, case aside."""
     before = _characters(_folded(text))
     letters = Counter({each: count for each, count in before.items() if unicodedata.category(each)[0] in "LM"})
     return (letters - _characters(_folded(changed))).total() / max(1, letters.total())
@@ -166,5 +170,5 @@ def _characters(text: str) -> Counter[str]:
 
 
 def _folded(text: str) -> str:
-    """Without what an uncased or NFKC tokenizer gives up on purpose."""
+    """Take out what an uncased or NFKC tokenizer gives up on purpose."""
     return unicodedata.normalize("NFKC", text).casefold()

@@ -32,7 +32,7 @@ _USUAL_SPELLINGS = {
 
 
 def load_tokenizer(name: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
-    """By hub name, folder, or a bare tokenizer.json or vocab.txt. A tokenizer object is returned as it is."""
+    """Load a tokenizer by hub name, folder, or a bare tokenizer.json or vocab.txt. An object is returned as it is."""
     if not isinstance(name, str | os.PathLike):
         return name
     path = user_path(name)
@@ -202,7 +202,7 @@ class TokenizerSnapshot:
 
 
 def find_framing(tokenizer: Tokenizer, opening: str | None, separator: str | None, closing: str | None) -> Framing:
-    """From what the tokenizer puts around a text. Each override is a token, a role such as `bos`, or `none`."""
+    """Follow what the tokenizer puts around a text. Each override is a token, a role such as `bos`, or `none`."""
     before, after = added_around(tokenizer)
     # A decoder's leading BOS is not an opening: it starts a document, and blocks start anywhere.
     is_encoder = len(before) == len(after) == 1 and (
@@ -225,15 +225,16 @@ def find_framing(tokenizer: Tokenizer, opening: str | None, separator: str | Non
 
 
 def find_document_start(tokenizer: Tokenizer, framing: Framing) -> list[int]:
-    """What the tokenizer puts before every text, such as BOS, unless the opening or separator already serves."""
+    """Return what the tokenizer puts before every text, such as BOS, unless the opening or separator serves."""
     before, _ = added_around(tokenizer)
     return [] if framing.opening is not None or before == [framing.separator] else before
 
 
 def added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before a text, and those after it."""
+    """Return the ids that the tokenizer puts before a text, and those after it."""
     for text in ("a", "A", tokenizer.decode([len(tokenizer) // 2])):
-        if plain := attempt(_ids, tokenizer, text):
+        plain = attempt(_ids, tokenizer, text)
+        if plain:
             framed = list(tokenizer(text, verbose=False)["input_ids"])
             for start in range(len(framed)):
                 if framed[start : start + len(plain)] == plain:

@@ -55,7 +55,8 @@ class PlainWords:
         is_plain[np.searchsorted(ends, np.concatenate(odd), "right")] = False
         ids = np.empty(0, np.uint32)
         lengths = np.zeros(len(sizes), np.int64)
-        if len(chosen := np.flatnonzero(is_plain & (sizes > 0))):
+        chosen = np.flatnonzero(is_plain & (sizes > 0))
+        if len(chosen):
             is_kept = np.repeat(is_plain, sizes)
             ids, lengths[chosen] = self._in_parts(codes[is_kept], kinds[is_kept] == _ALONE, sizes[chosen])
         places = np.flatnonzero(~is_plain)

@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from data_prep.common.errors import UserError
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerBase
 
 KINDS = ("bpe", "wordpiece", "unigram")
@@ -18,7 +19,7 @@ _WORDS = r"'(?:[sdmt]|ll|ve|re)| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+
 
 
 def train(texts: list[str], vocab_size: int, kind: str, style: str) -> "PreTrainedTokenizerBase":
-    """A transformers tokenizer of at most `vocab_size` ids, special tokens included."""
+    """Train a transformers tokenizer of at most `vocab_size` ids, special tokens included."""
     if vocab_size < MIN_VOCAB_SIZE[kind]:
         raise UserError(f"--vocab-size {vocab_size} is too small: {kind} needs at least {MIN_VOCAB_SIZE[kind]}.")
     from tokenizers import AddedToken, processors
@@ -54,7 +55,7 @@ def train(texts: list[str], vocab_size: int, kind: str, style: str) -> "PreTrain
     )
 
 
-def _bpe(texts: list[str], vocab_size: int, special: list[str]) -> Any:
+def _bpe(texts: list[str], vocab_size: int, special: list[str]) -> "Tokenizer":
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
     tokenizer = Tokenizer(models.BPE())
@@ -68,7 +69,7 @@ def _bpe(texts: list[str], vocab_size: int, special: list[str]) -> Any:
     return tokenizer
 
 
-def _wordpiece(texts: list[str], vocab_size: int, special: list[str]) -> Any:
+def _wordpiece(texts: list[str], vocab_size: int, special: list[str]) -> "Tokenizer":
     from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
     tokenizer = Tokenizer(models.WordPiece(unk_token=special[1]))
@@ -84,7 +85,7 @@ def _wordpiece(texts: list[str], vocab_size: int, special: list[str]) -> Any:
     return tokenizer
 
 
-def _unigram(texts: list[str], vocab_size: int, special: list[str]) -> Any:
+def _unigram(texts: list[str], vocab_size: int, special: list[str]) -> "Tokenizer":
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
     tokenizer = Tokenizer(models.Unigram())
@@ -95,7 +96,8 @@ def _unigram(texts: list[str], vocab_size: int, special: list[str]) -> Any:
     characters = Counter[str]()
     for text in texts:
         characters.update(tokenizer.normalizer.normalize_str(text) if not text.isascii() else text)
-    if rare := characters.most_common()[(vocab_size - len(special)) * 3 // 4 :]:
+    rare = characters.most_common()[(vocab_size - len(special)) * 3 // 4 :]
+    if rare:
         pattern = Regex("[" + "".join(f"\\x{{{ord(character):x}}}" for character, _ in rare) + "]")
         tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Replace(pattern, " ")])
     trainer = trainers.UnigramTrainer(

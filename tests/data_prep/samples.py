@@ -1,8 +1,12 @@
 """Made-up text, and small helpers that the tests of `data_prep` share."""
 
 import json
+import os
 import random
+import shutil
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "corpus-v1"
 TOKENIZER = FIXTURE / "tokenizer"
@@ -44,6 +48,40 @@ def write_jsonl(path, records):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def copies_at_each_rename(folder):
+    """Collect copies of the folder as a kill would leave it. A shard's four files count as one."""
+    copies, replace = [], os.replace
+
+    def replace_and_copy(source, target):
+        replace(source, target)
+        if Path(target).suffix not in (".ends", ".sums", ".origins"):
+            copies.append(Path(shutil.copytree(folder, f"killed-{len(copies)}")))
+
+    with patch("os.replace", replace_and_copy):
+        yield copies
+
+
+def without_torch():
+    """Return variables that hide torch from a new process: `prep` needs none, and importing it takes seconds."""
+    Path("site").mkdir(exist_ok=True)
+    Path("site/sitecustomize.py").write_text(
+        "from importlib import util\n"
+        "find = util.find_spec\n"
+        "util.find_spec = lambda name, package=None: None if name == 'torch' else find(name, package)\n"
+    )
+    return {"PYTHONPATH": str(Path("site").resolve())}
+
+
+def as_first_release(folder, **counts):
+    """Take out of a manifest what the first release did not write."""
+    manifest = json.loads(Path(folder, "manifest.json").read_text())
+    for key in ("document_start", "settings", "hashes"):
+        del manifest[key]
+    manifest["counts"] |= counts
+    Path(folder, "manifest.json").write_text(json.dumps(manifest))
 
 
 def decoded(corpus, split="train"):

@@ -1,24 +1,30 @@
 """A corpus that grows, and what it knows of where its documents came from."""
 
 import json
-import os
 import shutil
-import signal
-import subprocess
-import sys
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from data_prep import UserError, open_corpus, prepare
-from data_prep.building.preparing import Preparation
+from data_prep.building import preparing
+from data_prep.building.job import PrepJob
 from data_prep.building.settings import Settings
 from data_prep.cli import main
 from data_prep.corpus.store import SPLITS
-from tests.data_prep.samples import FIXTURE, TOKENIZER, contents, decoded, nonsense, stories, with_copies, write_jsonl
+from tests.data_prep.samples import (
+    FIXTURE,
+    TOKENIZER,
+    contents,
+    copies_at_each_rename,
+    decoded,
+    nonsense,
+    stories,
+    with_copies,
+    write_jsonl,
+)
 
 TEXTS = with_copies(150)
 NAMES = ["a.jsonl", "b.jsonl", "c.jsonl"]
@@ -26,8 +32,7 @@ prep = partial(prepare, tokenizer=TOKENIZER, out="out", block_size=16, validatio
 
 
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def input_files(in_scratch_folder):
     for index, name in enumerate(NAMES):
         write_jsonl(Path(name), [{"text": TEXTS[n], "by": n % 17} for n in range(50 * index, 50 * index + 50)])
 
@@ -36,7 +41,10 @@ def everything(corpus):
     """What a reader can see of it."""
     seen = [corpus.counts[key] for key in ("read", "dropped", "files", *SPLITS)]
     for split in SPLITS:
-        seen += [np.array(corpus.blocks(split)[:]).tolist(), corpus.token_counts(split).tolist()]
+        seen += [
+            corpus.blocks(split).stacked(range(corpus.counts[split]["blocks"])).tolist(),
+            corpus.token_counts(split).tolist(),
+        ]
         numbers = range(corpus.counts[split]["documents"])
         seen += [(corpus.origin(split, n), corpus.document(split, n).tolist()) for n in numbers]
     return seen
@@ -48,7 +56,7 @@ def test_appending_gives_one_prep_of_everything_and_keeps_every_earlier_state(op
     write_jsonl(Path("test.jsonl"), TEXTS[::40])
     states = []
     for name in NAMES:
-        corpus = prep(name, append=True, shard_mb=0.01, **options)
+        corpus = prep(name, append=True, shard_mb=0.015, **options)
         states.append((corpus, everything(open_corpus("out"))))
     whole = prep(NAMES, out="whole", **options)
     assert everything(corpus) == everything(whole)
@@ -169,49 +177,23 @@ def test_an_append_of_nothing_but_copies_is_counted():
 
 def test_an_append_that_was_overtaken_loses_nothing():
     prep("a.jsonl")
-    late = Preparation("c.jsonl", TOKENIZER, Path("out"), Settings(block_size=16, validation=0.2, append=True))
+    late = PrepJob("c.jsonl", TOKENIZER, Path("out"), Settings(block_size=16, validation=0.2, append=True))
     prep("b.jsonl", append=True)
     with pytest.raises(UserError, match="changed out meanwhile"):
-        late.run()
+        preparing.run(late)
     assert open_corpus("out").counts["read"] == 100
 
 
-@pytest.mark.slow
 def test_a_kill_at_any_rename_leaves_the_old_or_the_new_corpus_and_is_continued():
     run = partial(prep, near_duplicates=True)
-    states = [everything(run("a.jsonl", out="start"))]
-    states.append(everything(run("b.jsonl", out=shutil.copytree("start", "unbroken"), append=True)))
-    script = f"import runpy; runpy.run_path({__file__!r})['kill_at_each_rename']()"
-    root = Path(__file__).parents[2]
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": str(root)})
-    killed = list(Path().glob("killed-*"))
+    states = [everything(run("a.jsonl"))]
+    with copies_at_each_rename("out") as killed:
+        states.append(everything(run("b.jsonl", append=True)))
     assert len(killed) > 15
     assert {states.index(everything(open_corpus(folder))) for folder in killed} == {0, 1}
     for folder in killed:
         run("b.jsonl", out=folder, append=True)
-        assert contents(folder) == contents(Path("unbroken"))
-
-
-def kill_at_each_rename():
-    """In a process that has started no threads, so that it can fork."""
-    replace = os.replace
-    renames = count()
-
-    def fatal_replace(source, target):
-        replace(source, target)
-        # A shard's four files count as one.
-        if Path(target).suffix not in (".ends", ".sums", ".origins") and next(renames) == step:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    settings = Settings(block_size=16, validation=0.2, near_duplicates=True, append=True)
-    for step in count():
-        preparation = Preparation("b.jsonl", TOKENIZER, Path(shutil.copytree("start", f"killed-{step}")), settings)
-        if not os.fork():
-            os.replace = fatal_replace
-            preparation.run()
-            os._exit(0)
-        if os.wait()[1] != signal.SIGKILL:
-            return
+        assert contents(folder) == contents(Path("out"))
 
 
 def test_origins_lead_back_to_each_kind_of_input(capsys):

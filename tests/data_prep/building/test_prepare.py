@@ -16,15 +16,23 @@ from data_prep.building.workspace import Workspace
 from data_prep.cli import main
 from data_prep.corpus import store
 from data_prep.corpus.store import Framing
-from tests.data_prep.samples import FIXTURE, TOKENIZER, contents, decoded, stories, write_jsonl
+from tests.data_prep.samples import (
+    FIXTURE,
+    TOKENIZER,
+    as_first_release,
+    contents,
+    decoded,
+    stories,
+    without_torch,
+    write_jsonl,
+)
 
 TEXTS = stories(120)
 prep = partial(prepare, tokenizer=TOKENIZER, out="out", block_size=16)
 
 
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def input_files(in_scratch_folder):
     write_jsonl(Path("a.jsonl"), TEXTS)
 
 
@@ -128,7 +136,7 @@ def test_framing_can_be_overridden():
         ("a.jsonl --out mine --overwrite", "holds something other than a corpus"),
         ("a.jsonl --out a.jsonl", "is a file"),
         ("a.jsonl --out a.jsonl/out", "Cannot write"),
-        ("a.jsonl --shard 2/2", "0/4"),
+        ("a.jsonl --task 2/2", "0/4"),
         ("a.jsonl --near-duplicates 80", "from 0.5 to 1"),
         ("a.jsonl --near-duplicates 0", "from 0.5 to 1"),
         ("a.jsonl --exclude missing.txt", "'missing.txt' does not exist"),
@@ -204,14 +212,14 @@ def test_a_failed_replacement_leaves_the_old_corpus_and_a_finished_one_stops_its
 
 @pytest.mark.slow
 def test_a_full_disk_at_any_rename_is_continued_to_the_same_bytes(monkeypatch):
-    write_jsonl(Path("b.jsonl"), TEXTS[::7])
-    tokenizer = open_corpus(FIXTURE).load_tokenizer()
-    run = partial(prep, ["a.jsonl", "b.jsonl"], tokenizer=tokenizer, deduplicate=True, shard_mb=0.02, validation=0.2)
+    write_jsonl(Path("a.jsonl"), TEXTS[:8] + TEXTS[:9:4])
+    run = partial(prep, "a.jsonl", deduplicate=True, shard_mb=0.0022, validation=0.2)
     replace, allowed = os.replace, [10**6]
 
     def failing_replace(source, target):
-        allowed[0] -= 1
+        allowed[0] -= Path(target).suffix not in (".ends", ".sums")  # each lies between two that are tried
         if allowed[0] == -1:
+            allowed[0] -= 1
             raise OSError(errno.ENOSPC, "No space left on device")
         replace(source, target)
 
@@ -246,7 +254,7 @@ def test_a_killed_run_on_one_thread_is_continued_to_the_same_bytes():
     Path("killer.py").write_text(KILLER)
     line = "a.jsonl --transform killer.py:log --shard-mb 0.005 --validation 0.2"
     arguments = [*line.split(), "--tokenizer", TOKENIZER, "--out", "out", "--block-size", "16"]
-    env = os.environ | {"KILL": "1", "RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
+    env = os.environ | without_torch() | {"KILL": "1", "RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
     assert subprocess.run([Path(sys.executable).with_name("prep"), *arguments], env=env).returncode == -9
     with pytest.raises(UserError, match="unfinished"):
         open_corpus("out")
@@ -367,11 +375,15 @@ def test_a_function_is_recognised_in_another_process_until_its_helper_changes():
 
 def test_a_corpus_that_the_first_release_misread_is_not_up_to_date():
     prep("a.jsonl")
-    manifest = json.loads(Path("out/manifest.json").read_text())
-    del manifest["document_start"]
-    Path("out/manifest.json").write_text(json.dumps(manifest))
+    shutil.copytree("out", "misread")
+    as_first_release("out")
     assert prep("a.jsonl").counts["read"] == 120
-    manifest["counts"]["read"] = 1
-    Path("out/manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(UserError, match="read 1 documents where the inputs hold 120"):
-        prep("a.jsonl")
+    as_first_release("misread", read=1)
+    with pytest.raises(UserError, match="an earlier release misread them"):
+        prep("a.jsonl", out="misread")
+
+
+def test_a_flag_is_never_taken_for_a_longer_one(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command("a.jsonl --shard 1")
+    assert "unrecognized arguments: --shard" in capsys.readouterr().err

@@ -30,11 +30,6 @@ from tests.data_prep.samples import (
 prep = partial(prepare, "a.jsonl", tokenizer=TOKENIZER, out="out", block_size=16, validation=0)
 
 
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def stored_lines(corpus, split="train"):
     return [int(corpus.origin(split, n).rpartition(" ")[2]) for n in range(corpus.counts[split]["documents"])]
 
@@ -76,16 +71,16 @@ def test_near_copies_between_two_lists():
 @pytest.mark.parametrize(("script", "threshold"), [*((script, 0.8) for script in SCRIPTS), ("latin", 0.5)])
 def test_planted_copies_above_the_threshold_go_and_those_below_stay(script, threshold):
     """Two texts of n runs that share their first k have an overlap of k / (2n - k)."""
-    originals, tails = (nonsense(400, 104, seed, script) for seed in (1, 2))
+    originals, tails = (nonsense(200, 104, seed, script) for seed in (1, 2))
     copies = []
     for number, (text, tail) in enumerate(zip(originals, tails, strict=True)):
-        wanted = threshold + (0.1 if number < 200 else -0.2)
+        wanted = threshold + (0.1 if number < 100 else -0.2)
         cut = round((200 * wanted / (1 + wanted) + 4) / 104 * len(text))
         copies.append(text[:cut] + tail[cut:])
     write_jsonl(Path("a.jsonl"), originals + copies)
     corpus = prep(near_duplicates=threshold)
-    gone = np.setdiff1d(np.arange(1, 801), stored_lines(corpus))
-    assert gone.min() > 400 and (gone <= 600).sum() >= 190 and (gone > 600).sum() <= 2
+    gone = np.setdiff1d(np.arange(1, 401), stored_lines(corpus))
+    assert gone.min() > 200 and (gone <= 300).sum() >= 95 and (gone > 300).sum() <= 1
     assert corpus.counts["dropped"] == {"near duplicate": len(gone)}
 
 
@@ -107,7 +102,7 @@ def test_the_search_in_small_piles_gives_the_same_corpus_with_true_counts(monkey
     monkeypatch.setattr("data_prep.corpus.store.WRITE_IDS", 500)
     run(out="piles")
     assert contents(Path("out")) == contents(Path("piles"))
-    monkeypatch.setattr("data_prep.building.documents.MAX_SEEN", 0)
+    monkeypatch.setattr("data_prep.building.sharding.MAX_SEEN", 0)
     assert run(out="forgetful").fingerprint == corpus.fingerprint
     train, held = decoded(corpus), decoded(corpus, "validation")
     assert held and not near_copies(held, train).any() and not corpus.counts["overlap"]["found"]
@@ -187,7 +182,7 @@ def test_near_copies_across_the_splits_are_always_reported(capsys, monkeypatch):
     texts = nonsense(300)
     random.Random(0).shuffle(held := [f"Re: {text}" for text in texts[::20]] + nonsense(15, seed=1))
     write_jsonl(Path("a.jsonl"), texts)
-    monkeypatch.setattr(overlap, "STRETCH", 4096)
+    monkeypatch.setattr(overlap, "CHUNK", 4096)
     prep(validation_files=write_jsonl(Path("b.jsonl"), held), shard_mb=0.05)
     assert (
         "Of 30 validation documents, at least 15 have a near-copy in training. Pass --near" in capsys.readouterr().err

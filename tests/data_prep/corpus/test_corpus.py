@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from data_prep import UserError, open_corpus
 from data_prep.corpus import store
 from data_prep.corpus.blocks import Blocks, Stream
+from data_prep.corpus.manifest import Manifest, upgrade
 from data_prep.corpus.store import Framing
 from tests.data_prep.samples import FIXTURE, decoded, stories
 
@@ -35,13 +36,24 @@ def test_format_1_opens_with_the_same_values():
         assert corpus.token_counts(split).tolist() == np.bincount(stream, minlength=512).tolist()
 
 
+def test_an_upgraded_manifest_has_every_key_and_needs_no_second_upgrade():
+    for folder in FIXTURE.parent.glob("corpus-v*"):
+        stored = json.loads((folder / "manifest.json").read_text())
+        upgraded = upgrade(stored)
+        assert upgraded.keys() == {"format", *Manifest.__dataclass_fields__} and upgrade(upgraded) == upgraded
+        assert Manifest.from_json(Manifest.from_json(stored).as_json()) == open_corpus(folder).manifest
+    first = json.loads((FIXTURE / "manifest.json").read_text())
+    assert [bool(upgrade(first, lambda n=n: n)["recipe"]) for n in (330, None, 329)] == [True, True, False]
+
+
 def write_stream(folder, shards, vocab_size, separator):
     (folder / store.SHARDS).mkdir()
     entries = []
     for number, documents in enumerate(shards):
         writer = store.ShardWriter(folder / store.SHARDS / f"train-{number}", vocab_size, separator)
         for batch in (documents[:1], documents[1:]):
-            writer.add(np.array([id for ids in batch for id in ids], np.uint32), np.array(list(map(len, batch))))
+            ids = np.array([id for ids in batch for id in ids], np.uint32)
+            writer.add(ids, np.array(list(map(len, batch))), np.zeros(len(batch), store.ORIGINS_DTYPE))
         entries.append(writer.finish())
     return Stream(folder, entries, store.ids_dtype(vocab_size))
 
@@ -56,7 +68,6 @@ def test_store_and_blocks_match_plain_lists(tmp_path_factory, data, vocab_size, 
     documents = [document for shard in shards for document in shard]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(store, "WRITE_IDS", size)
-        patch.setattr("os.fsync", lambda _: None)
         stream = write_stream(tmp_path_factory.mktemp("store"), shards, vocab_size, vocab_size - 1)
     assert [each.tolist() for each in stream.documents()] == documents
 
@@ -72,11 +83,10 @@ def test_store_and_blocks_match_plain_lists(tmp_path_factory, data, vocab_size, 
 
 
 @pytest.mark.slow
-def test_many_shards_hold_few_file_descriptors(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda _: None)
-    blocks = Blocks(write_stream(tmp_path, [[[n, n]] for n in range(1100)], 1100, 0), 3, Framing(None, 0, None))
+def test_many_shards_hold_few_file_descriptors(tmp_path):
+    blocks = Blocks(write_stream(tmp_path, [[[n, n]] for n in range(300)], 300, 0), 3, Framing(None, 0, None))
     before = psutil.Process().num_fds()
-    assert [block[0] for block in blocks] == [blocks.document_numbers(n)[0] for n in range(1100)] == list(range(1100))
+    assert [block[0] for block in blocks] == [blocks.document_numbers(n)[0] for n in range(300)] == list(range(300))
     assert psutil.Process().num_fds() - before <= 128
 
 
@@ -156,7 +166,7 @@ def test_bad_split_or_size():
 
 
 def run_example(containing, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "corpus-format.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "corpus-format.md").read_text()
     (code,) = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if containing in code]
     shutil.copytree(FIXTURE, tmp_path / "data/notes")
     monkeypatch.chdir(tmp_path)

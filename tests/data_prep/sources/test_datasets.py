@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import pytest
 
 from data_prep import UserError, open_corpus, prepare
-from tests.data_prep.samples import TOKENIZER, decoded, stories
+from tests.data_prep.samples import TOKENIZER, decoded, stories, without_torch
 
 datasets = pytest.importorskip("datasets")
 TEXTS = stories(30)
@@ -102,7 +102,7 @@ def test_a_hub_data_set_is_streamed_from_an_unguarded_script(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = {key: value for key, value in os.environ.items() if not key.upper().endswith("_PROXY")}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
-        env |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_OFFLINE": "0"}
+        env |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_OFFLINE": "0"} | without_torch()
         command = [sys.executable, "script.py", TOKENIZER]
         result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
         server.shutdown()

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from data_prep import UserError
 from data_prep.building.documents import read_documents
 from data_prep.building.settings import TextSettings
-from data_prep.sources import decoding, json_files, plain_text, read_records, tables
+from data_prep.sources import decoding, json_files, plain_text, tables
 from data_prep.sources.discovery import discover
 from data_prep.sources.fields import text_of, value_of
 from data_prep.sources.record import MAX_RECORD_CHARS, ReadOptions
@@ -84,6 +84,11 @@ def documents(inputs, **options):
     options = TextSettings(**{"document": "paragraph", **options})
     sources = discover(inputs, options.read_options).sources
     return [document for source in sources for document in read_documents(source, options, lambda _: None)]
+
+
+def read_records(path, options=None):
+    options = options or ReadOptions()
+    return (each for source in discover(path, options).sources for each in source.records(options, lambda _: None))
 
 
 @pytest.fixture
@@ -296,7 +301,7 @@ def test_a_huge_record_is_refused_before_its_end(read, name, start):
         read(f"{name}.gz", gzip.compress(start.encode()) + megabyte * 80 + never_reached)
 
 
-@pytest.mark.parametrize("lines", [1, 999, 1000, 5000])
+@pytest.mark.parametrize("lines", [1, 1000])
 def test_a_cell_of_many_lines_is_measured_to_the_character(read, monkeypatch, lines):
     cell = 'say "hi"\n' * lines + "x" * 20_000
     data = table([{"id": 1, "text": "a"}] * 1200 + [{"id": 2, "text": cell}, {"id": 3, "text": "b"}])

@@ -140,8 +140,10 @@ def test_what_cannot_be_done_is_refused(tmp_path, inputs, options, message):
     assert not (tmp_path / "tok").exists()
 
 
-def test_modernbert_keeps_the_ids_of_its_added_tokens(tmp_path, inputs):
-    old = AutoTokenizer.from_pretrained("answerdotai/ModernBERT-base")
+def test_added_tokens_keep_their_ids_within_the_vocabulary_and_past_it(tmp_path, inputs):
+    """ModernBERT has both, and runs of spaces among them."""
+    old = roberta()
+    old.add_tokens(["th", "    ", "  ", "|||EMAIL_ADDRESS|||", "[unused0]"])
     report = train_tokenizer(inputs, out=tmp_path / "tok", extend=old, add=50)
     new = AutoTokenizer.from_pretrained(tmp_path / "tok")
     assert_same_kind(new, old)

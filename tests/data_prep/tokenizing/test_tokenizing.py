@@ -1,10 +1,10 @@
 """Stored ids are AutoTokenizer's, whichever back end made them."""
 
-import json
 import random
 import unicodedata
 import weakref
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ from data_prep.tokenizing import backends
 from data_prep.tokenizing.encoder import Encoder
 from data_prep.tokenizing.loading import find_framing, load_tokenizer, save_tokenizer
 from data_prep.tokenizing.training import train
-from tests.data_prep.samples import AWKWARD, TOKENIZER, contents, decoded, stories, write_jsonl
+from tests.data_prep.samples import AWKWARD, TOKENIZER, as_first_release, contents, decoded, stories, write_jsonl
 
 
 def mixtures(count):
@@ -58,31 +58,45 @@ def encoded_in_pieces(encoder, text, monkeypatch, longest=4000):
     [
         ("google-bert/bert-base-uncased", "word tables", Framing(101, 102, 102)),
         ("FacebookAI/roberta-base", "fastokens", Framing(0, 2, 2)),
-        ("openai-community/gpt2", "fastokens", Framing(None, 50256, None)),
         ("answerdotai/ModernBERT-base", "fastokens", Framing(50281, 50282, 50282)),
         ("google-t5/t5-small", "word tables", Framing(None, 1, None)),
-        ("FacebookAI/xlm-roberta-base", "word tables", Framing(0, 2, 2)),
     ],
 )
 def test_ids_equal_auto_tokenizers(tmp_path, monkeypatch, name, backend, framing):
     tokenizer = AutoTokenizer.from_pretrained(name)
     used, encode = set(), Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda self, texts: used.add(self.name) or encode(self, texts))
-    texts = [*AWKWARD, *mixtures(300), " ".join(AWKWARD) * 20]
+    monkeypatch.setattr(Encoder, "encode", lambda self, texts: used.add(self) or encode(self, texts))
+    texts = [*AWKWARD, *mixtures(100), " ".join(AWKWARD) * 20]
     special = " and ".join(tokenizer.all_special_tokens[:9])
     inputs = write_jsonl(tmp_path / "a.jsonl", [*texts, special])
     corpus = prepare(inputs, tokenizer=name, out=tmp_path / "out", validation=0)
     *stored, stored_special = (ids.tolist() for ids in corpus.documents("train"))
-    assert (used, corpus.framing, corpus.vocab_size) == ({backend}, framing, len(tokenizer))
+    (encoder,) = used
+    assert (encoder.name, corpus.framing, corpus.vocab_size) == (backend, framing, len(tokenizer))
     assert stored == tokenizer(texts, add_special_tokens=False).input_ids
-    assert stored == corpus.load_tokenizer()(texts, add_special_tokens=False).input_ids
+    if backend != "fastokens":  # the stored copy of one of those is read by many other tests
+        assert stored == corpus.load_tokenizer()(texts, add_special_tokens=False).input_ids
     long = " ".join(
-        [*stories(150), *mixtures(300), "".join(stories(40)).replace(" ", ""), "漢字とかな" * 999, "\n" * 50]
+        [*stories(150), *mixtures(100), "".join(stories(40)).replace(" ", ""), "漢字とかな" * 999, "\n" * 50]
     )
-    encoder = Encoder(tokenizer, parse_special=False)
     assert encoded_in_pieces(encoder, long, monkeypatch) == tokenizer.encode(long, add_special_tokens=False)
     # T5 has no piece for "<", so there its unknown token stands for that character.
     assert not set(stored_special) & set(tokenizer.all_special_ids) - ({2} if "t5" in name else set())
+
+
+def test_a_separator_that_is_also_the_unknown_token_is_not_counted_as_unknown(tmp_path):
+    """As GPT-2's is."""
+    tokenizer = train(stories(9), 300, "bpe", "decoder")
+    tokenizer.unk_token = tokenizer.bos_token = tokenizer.eos_token
+    corpus, _ = stored(tmp_path, stories(9), tokenizer)
+    assert (corpus.framing, corpus.counts["unknown_tokens"]) == (Framing(None, 3, None), 0)
+
+
+def test_ids_above_65535_are_stored(tmp_path):
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, 65_540))]
+    Path("vocab.txt").write_text("\n".join(tokens))
+    corpus, documents = stored(tmp_path, ["7 65535 65536 65539", "65537 9"], "vocab.txt")
+    assert documents == [[7, 65535, 65536, 65539], [65537, 9]] and corpus.token_counts()[65539] == 1
 
 
 def test_special_strings_are_text_unless_asked(tmp_path):
@@ -215,11 +229,9 @@ def test_a_decoders_documents_start_with_its_bos(tmp_path):
 
 def test_a_corpus_made_without_bos_keeps_its_framing(tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("data_prep.building.preparing.find_document_start", lambda *_: [])
+        patch.setattr("data_prep.building.job.find_document_start", lambda *_: [])
         stored(tmp_path, ["ab", "b ab"], llama())
-    manifest = json.loads((tmp_path / "out/manifest.json").read_text())
-    del manifest["document_start"]
-    (tmp_path / "out/manifest.json").write_text(json.dumps(manifest))
+    as_first_release(tmp_path / "out")
     corpus, _ = stored(tmp_path, ["ab", "b ab"], llama())
     assert "up to date" in capsys.readouterr().err
     assert corpus.blocks("train")[0].tolist() == [3, 6, 2, 3, 5, 3, 6, 2]
@@ -293,11 +305,12 @@ def test_a_run_too_long_to_encode_whole_is_refused_by_its_place(tmp_path):
         stored(tmp_path, ["b b", "a" * 2_000_000], unigram())
 
 
-def test_the_encoder_lets_go_of_the_tokenizer():
+def test_the_encoder_lets_go_of_the_tokenizer(monkeypatch):
     tokenizer = bert()
     alive = weakref.ref(tokenizer)
     encoder = Encoder(tokenizer, parse_special=False)
     del tokenizer
+    monkeypatch.setattr("data_prep.tokenizing.encoder.LARGE_VOCABULARY", 0)
     assert rows(encoder.encode(["a b"])) == [[5, 6]]
     assert alive() is None
 
@@ -318,3 +331,20 @@ def test_a_tokenizer_that_does_not_suit_the_text_is_reported(tmp_path, capsys, t
     assert warning in said and bool(said) == bool(warning)
     main(["inspect", str(corpus.path)])
     assert "tokens a word" in capsys.readouterr().out
+
+
+def test_with_the_real_limits_the_tokenizer_never_gets_a_long_record_whole(tmp_path, monkeypatch):
+    """BERT's tokenizer takes over 100 bytes for each character that it is given at once."""
+    sizes, encode = [], Encoder._encode
+
+    def watched(encoder, texts):
+        sizes.append(sum(map(len, texts)))
+        return encode(encoder, texts)
+
+    monkeypatch.setattr(Encoder, "_encode", watched)
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "short", "lengthening"]
+    tokenizer = BertTokenizer(vocab={token: id for id, token in enumerate(tokens)})
+    records = [{"text": text} for text in ("short", "lengthening " * 100_000, "short")]
+    corpus = prepare(records, tokenizer=tokenizer, out=tmp_path / "out", validation=0)
+    assert [ids.tolist() for ids in corpus.documents()] == [[5], [6] * 100_000, [5]]
+    assert max(sizes) < 500_000

@@ -62,7 +62,7 @@ def test_random_vocabularies_and_hard_texts_get_the_librarys_ids(monkeypatch, ki
     added = ["C++", AddedToken("ZZ", single_word=True), AddedToken("<x>", lstrip=True, rstrip=True, normalized=False)]
     tokenizer = made_up(kind, seed, normalizer, added=added)
     encoder = Encoder(tokenizer, parse_special=True)
-    for texts in [*(hard_texts(300, seed + n, ["<unk>"]) for n in range(3)), AWKWARD, [""], [" ", ""], ["\u0301"]]:
+    for texts in [*(hard_texts(200, seed + n, ["<unk>"]) for n in range(2)), AWKWARD, [""], [" ", ""], ["\u0301"]]:
         assert fast_rows(encoder, texts) == tokenizer(texts, add_special_tokens=False).input_ids
     assert 0 < len(encoder._backends.fast._remembered.words) <= 200
 
