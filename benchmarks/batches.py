@@ -14,7 +14,7 @@ from benchmarks.results import report
 from pipeline.config import PretrainConfig
 from pipeline.config.loader import load_config
 from pipeline.data.batches import Layout
-from pipeline.data.order import EXTENT_TOKENS, Stretch
+from pipeline.data.order import EXTENT_TOKENS, Segment
 from pipeline.pretraining.task import pretraining_task
 
 # The kind of model, and the settings of the objective and data sections.
@@ -39,8 +39,8 @@ def task_of(case, corpora, block_size):
 
 def rates(task, size, turns):
     """Tokens a second in each turn. A step is one micro-batch, and no step is made twice."""
-    source = task.source(Stretch(size, task.weights))
-    layout = Layout(size, 0, 1, task.scoring.family.shifts_labels)
+    source = task.phases[0].make_source(Segment(size, task.phases[0].weights))
+    layout = Layout(size, 0, 1, task.model.family.shifts_labels)
     step_tokens = size * source.block_size
     steps = max(1, TURN_TOKENS // step_tokens)
     for turn in range(turns):
@@ -61,7 +61,7 @@ def main():
     options = parser.parse_args()
     for case in options.cases:
         task = task_of(case, options.corpora, options.block_size)
-        blocks = sum(map(len, task.source(Stretch(1, task.weights)).blocks.values()))
+        blocks = sum(map(len, task.phases[0].source.blocks.values()))
         print(f"{case}: {blocks:,} blocks, {blocks * options.block_size // EXTENT_TOKENS} extents")
         row = {"Objective": f"`{case}`" + (f", {options.label}" if options.label else "")}
         for size in options.sizes:

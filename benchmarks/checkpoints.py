@@ -17,8 +17,11 @@ from pipeline.config.loader import load_config
 from pipeline.launch.processes import Processes
 from pipeline.runs.folder import RunFolder
 from pipeline.system.signals import Stop
-from pipeline.training.run import Training
+from pipeline.tasks import make_task
+from pipeline.training.assemble import Parts, assemble
+from pipeline.training.resuming import new_run
 from pipeline.training.startup import start_up
+from pipeline.training.stepper import Stepper
 
 EARLY, LATE = 1, 10**7
 
@@ -28,23 +31,24 @@ class FirstStepDone(BaseException):
         raise self
 
 
-def run_at(step: int, settings: dict[str, Any]) -> Training:
+def run_at(step: int, settings: dict[str, Any]) -> Parts:
     """A run with real optimizer state that is saved as being at `step`."""
     folder = RunFolder(settings["out"])
-    startup = start_up(load_config(PretrainConfig, settings), Processes.join(timeout_minutes=1))
-    run = Training(startup, startup.request.new(), folder, Stop(None))
+    startup = start_up(load_config(PretrainConfig, settings), make_task, Processes.join(timeout_minutes=1))
+    run = assemble(startup, new_run(startup), folder)
     folder.lease.acquire()
-    folder.begin(0, [], blocktrain="benchmark")
-    run.run_loop(run.bare_steps(range(step, step + 1)))
-    run.saver.save(step)
+    folder.begin(run.run, 0, [], [])
+    stepper = Stepper(run, Stop(None))
+    stepper.run_loop(stepper.bare_steps(range(step, step + 1)))
+    run.saver.save(run.state())
     run.saver.wait()
     return run
 
 
-def pause(run: Training, background: bool) -> float:
+def pause(run: Parts, background: bool) -> float:
     run.saver.config = replace(run.saver.config, background=background)
     start = time.perf_counter()
-    run.saver.save(run.step)
+    run.saver.save(run.state())
     seconds = time.perf_counter() - start
     run.saver.wait()
     return seconds

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from data_prep import Corpus, UserError, open_corpus, prepare, train_tokenizer
 from pipeline.config import GivenModel, ModelConfig, PretrainConfig
-from pipeline.config.loader import ConfigSource, load_config
+from pipeline.config.loader import ConfigSource
 from pipeline.finetuning.settings import FinetuneConfig, check
+from pipeline.runs.settings import config_for_run
 from pipeline.tasks import train as _train
 from pipeline.training.result import Result
 
@@ -49,14 +50,14 @@ def pretrain(config: ConfigSource = None, *, model: Any = None, **settings: Any)
     model, of which a copy is trained. It starts the workers that train.processes asks for, or joins a launcher's.
     """
     if model is None or isinstance(model, dict):
-        return _train(load_config(PretrainConfig, config, settings | {"model": model}))
-    loaded = load_config(PretrainConfig, config, settings)
+        return _train(config_for_run(PretrainConfig, config, settings | {"model": model}))
+    loaded = config_for_run(PretrainConfig, config, settings)
     return _train(replace(loaded, model=_given(model, loaded.model)))
 
 
 def finetune(config: ConfigSource = None, **settings: Any) -> Result:
     """Start or resume fine-tuning: as `pretrain`, with the settings of the `finetune` command."""
-    loaded = load_config(FinetuneConfig, config, settings)
+    loaded = config_for_run(FinetuneConfig, config, settings)
     check(loaded)
     return _train(loaded)
 

@@ -3,14 +3,26 @@
 from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pipeline.config import RunConfig
+from pipeline.config import PretrainConfig, RunConfig
 from pipeline.launch.accelerate_config import obeying_accelerate
 from pipeline.launch.local import on_every_process
 from pipeline.system.imports import importing
 from pipeline.system.signals import Stop, signals_blocked
 from pipeline.training.result import Result
+
+if TYPE_CHECKING:
+    from pipeline.training.task import Earlier, Task
+
+
+def make_task(config: RunConfig, earlier: "Earlier") -> "Task":
+    """Make the task of the config's kind. This is the one place that chooses."""
+    is_pretraining = isinstance(config, PretrainConfig)
+    maker = (
+        "pipeline.pretraining.task:pretraining_task" if is_pretraining else "pipeline.finetuning.task:finetuning_task"
+    )
+    return _call(maker, config, earlier)
 
 
 def train(config: RunConfig, stop: Stop | None = None) -> Result:
@@ -18,15 +30,15 @@ def train(config: RunConfig, stop: Stop | None = None) -> Result:
     if stop is None:
         with Stop(config.train.time_limit_minutes) as stop:
             return train(config, stop)
-    result = in_every_process("pipeline.training.lifecycle:start", config, stop)
+    result = in_every_process("pipeline.training.lifecycle:start", config, make_task, stop=stop)
     return replace(result, _model_config=config.model)  # added here, since a model object need not travel back
 
 
-def in_every_process(function: str, config: RunConfig, stop: Stop | None = None) -> Any:
-    """Call `module:function`, which only the workers import, and return the first process's result."""
+def in_every_process(function: str, config: RunConfig, *arguments: object, stop: Stop | None = None) -> Any:
+    """Call `module:function`, which only the workers import, with these arguments. Returns the first one's result."""
     with obeying_accelerate(config) as config:
         asked = None if config.train.processes == "auto" else config.train.processes
-        arguments = (config, stop) if stop else (config,)
+        arguments = (config, *arguments, stop) if stop else (config, *arguments)
         return on_every_process(asked, partial(_call, function, *arguments), stop)
 
 

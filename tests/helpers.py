@@ -11,6 +11,12 @@ from blocktrain import pretrain
 from pipeline import cli
 from pipeline.config import PretrainConfig
 from pipeline.config.loader import load_config
+from pipeline.launch.processes import Processes
+from pipeline.runs.folder import RunFolder
+from pipeline.tasks import make_task
+from pipeline.training.assemble import assemble
+from pipeline.training.resuming import new_run
+from pipeline.training.startup import start_up
 
 CORPUS = Path(__file__).parent / "fixtures" / "corpus-v1"
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -73,6 +79,17 @@ def command(*words, program=cli):
 
 def history(out):
     return [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
+
+
+def status(out):
+    """The content of run.json."""
+    return json.loads((Path(out) / "run.json").read_text())
+
+
+def assembled(config):
+    """The parts of a new run, with nothing written."""
+    startup = start_up(load(config), make_task, Processes())
+    return assemble(startup, new_run(startup), RunFolder(startup.config.folder))
 
 
 def column(out, key="train/loss"):

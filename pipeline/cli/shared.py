@@ -10,12 +10,13 @@ from data_prep.common.errors import exit_on_user_error
 from data_prep.common.notices import log
 from data_prep.common.version import VERSION
 from pipeline.config import RunConfig
-from pipeline.config.loader import Config, config_from_arguments, parser_for
+from pipeline.config.loader import Config, parser_for
 from pipeline.launch.failures import WorkerError, ending_together, print_failure
 from pipeline.launch.ranks import own_place
 from pipeline.launch.slurm import adopt_srun_task
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.history import as_figure, before_and_after
+from pipeline.runs.settings import config_from_arguments
 from pipeline.system.imports import claim_process
 from pipeline.system.notices import figure, report
 from pipeline.system.signals import INTERRUPTED_STATUS, STOPPED_STATUS, exit_on_second_interrupt
@@ -78,7 +79,9 @@ def train_and_report(config: RunConfig) -> Result:
     result = train(config)
     if not result.finished:
         raise SystemExit(STOPPED_STATUS)
-    for key, (before, after) in before_and_after(RunFolder(config.folder).read(), result.history).items():
+    status = RunFolder(config.folder).read_status()
+    changes = before_and_after(status, result.history) if status else {}
+    for key, (before, after) in changes.items():
         if before is not None:
             log.info(f"Before and after: {key} {figure(before)} -> {figure(after)}")
     report("\n".join([*metric_lines(result.metrics), f"model: {result.model}"]))

@@ -324,6 +324,14 @@ class LogConfig:
     """Write a torch profiler trace of this many steps to the run folder."""
 
 
+@dataclass(frozen=True)
+class Defaults:
+    """What lies under the user's own settings, besides the fields' defaults. A run stores it, and goes on with it."""
+
+    preset: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
 @dataclass
 class RunConfig:
     """What pretraining and fine-tuning share."""
@@ -340,6 +348,7 @@ class RunConfig:
     log: LogConfig = field(default_factory=LogConfig)
     hooks: list[str] = code_list()
     """Your own hooks, as file.py:Class."""
+    defaults: Defaults = field(default_factory=Defaults, repr=False, compare=False, metadata={"hidden": True})
 
     @property
     def folder(self) -> Path:
@@ -355,4 +364,4 @@ class PretrainConfig(RunConfig):
     data: DataConfig = field(default_factory=DataConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     phases: list[dict[str, Any]] = field(default_factory=list, metadata={"phases": True})
-    """Later stretches of the run: a list of {at, data, train, objective, optim}, each with what changes after `at`."""
+    """Later parts of the run: a list of {at, data, train, objective, optim}, each with what changes after `at`."""

@@ -172,8 +172,6 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped("configs").glob("*.yaml"))}
 
 
-def former_presets(name: str) -> list[Path]:
-    """The preset as earlier releases had it, newest first. A file of that name is no preset."""
-    if name not in presets() or user_path(name).is_file():
-        return []
-    return sorted(shipped("configs").glob(f"former/*/{name}.yaml"), reverse=True)
+def is_preset(source: object) -> bool:
+    """Tell whether a config's source names a preset. A file of that name is none."""
+    return isinstance(source, str) and source in presets() and not user_path(source).is_file()

@@ -1,6 +1,5 @@
 """A YAML file, a preset or a dict, plus dotted flags -> a checked config."""
 
-import json
 import os
 import re
 import sys
@@ -19,8 +18,7 @@ from data_prep.common.durable import user_path
 from data_prep.common.errors import UserError
 from data_prep.common.user_code import name_of
 from pipeline.config import Plugin, RunConfig
-from pipeline.config.earlier_runs import CHOSEN, config_file_of, earlier_run, recorded_settings
-from pipeline.config.files import former_presets, parse_yaml, read_config_file
+from pipeline.config.files import parse_yaml, read_config_file
 from pipeline.config.phases import PHASED
 from pipeline.system.notices import did_you_mean
 
@@ -57,7 +55,7 @@ OTHER_NAMES = {
 def parser_for(schema: type, prog: str = "", **options: Any) -> ArgumentParser:
     set_parsing_settings(docstring_parse_attribute_docstrings=bool(prog))  # only help needs them, and they are slow
     parser = ArgumentParser(prog=prog, exit_on_error=False, **options)
-    parser.add_class_arguments(schema, as_group=False, sub_configs=False)
+    parser.add_class_arguments(schema, as_group=False, sub_configs=False, skip={"defaults"})
     settings = leaves(schema)
     for action in parser._actions:  # keep jsonargparse's own flag forms, which we do not take, out of the help
         action.option_strings = [option for option in action.option_strings if not option.endswith("+")]
@@ -68,8 +66,8 @@ def parser_for(schema: type, prog: str = "", **options: Any) -> ArgumentParser:
 _checker_for = cache(parser_for)
 
 
-def config_from_arguments(schema: type[Config], arguments: Sequence[str]) -> Config:
-    """Parse `[CONFIG] [--section.key=value | --section.key value ...]`."""
+def parse_arguments(schema: type, arguments: Sequence[str]) -> tuple[str | None, dict[str, str]]:
+    """Split `[CONFIG] [--section.key=value | --section.key value ...]` into the source and the flags."""
     flags: dict[str, str] = {}
     source = None
     rest = list(arguments)
@@ -91,30 +89,21 @@ def config_from_arguments(schema: type[Config], arguments: Sequence[str]) -> Con
             source = word
         else:
             raise UserError(f"Unexpected argument '{word}' after '{source}'. Settings are written --section.key=value.")
-    return load_config(schema, source, flags)
+    return source, flags
 
 
 def load_config(schema: type[Config], source: ConfigSource, flags: Mapping[str, Any] | None = None) -> Config:
-    """`flags` are settings on top of the source's: text from a command line, or Python's keywords."""
-    overrides = dict(_flatten(schema, flags or {}, from_flags=True))
-    given = _read(schema, source)
-    config = _layered(schema, given, overrides)
-    run = earlier_run(config.out, config.train.branch_from)
-    recorded = recorded_settings(run)
-
-    # Presets improve, but a run goes on with the one that it began with. Of equally near ones, the newest counts.
-    if recorded and isinstance(source, str) and (former := former_presets(source)):
-        versions = [config, *(_layered(schema, _read(schema, file), overrides) for file in former)]
-        config = min(versions, key=lambda version: _distance(version, recorded))
-
-    if run and config.train.branch_from and not (config.model.name or config.model.type):
-        inherited = _read(schema, config_file_of(run)) | {key: recorded.get(key, "auto") for key in CHOSEN}
-        inherited |= {"out": None, "checkpoint.pin": inherited["checkpoint.pin"] if run == config.folder else []}
-        config = _layered(schema, inherited, given, overrides)
-    return config
+    """Load a config that no stored run has a say in. For one that may, see `runs.settings`."""
+    return layered(schema, read_settings(schema, source), flag_settings(schema, flags))
 
 
-def _read(schema: type, source: ConfigSource) -> dict[str, Any]:
+def flag_settings(schema: type, flags: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Put flags under dotted keys. They are text from a command line, or Python's keywords."""
+    return dict(_flatten(schema, flags or {}, from_flags=True))
+
+
+def read_settings(schema: type, source: ConfigSource) -> dict[str, Any]:
+    """Put the settings of a file, a preset or a dict under dotted keys."""
     if isinstance(source, Mapping):
         return dict(_flatten(schema, source))
     settings = dict(_flatten(schema, read_config_file(source, partial(_is_text, schema)))) if source else {}
@@ -123,8 +112,8 @@ def _read(schema: type, source: ConfigSource) -> dict[str, Any]:
     return settings
 
 
-def _layered(schema: type[Config], *layers: Mapping[str, Any]) -> Config:
-    """Each layer of dotted settings goes over those before it."""
+def layered(schema: type[Config], *layers: Mapping[str, Any]) -> Config:
+    """Build a checked config. Each layer of dotted settings goes over those before it."""
     settings: list[tuple[str, Any]] = []
     for layer in layers:
         replaced = {key for group in ALTERNATIVES if any(map(layer.get, group)) for key in group}
@@ -136,11 +125,9 @@ def _layered(schema: type[Config], *layers: Mapping[str, Any]) -> Config:
     return config
 
 
-def _distance(config: RunConfig, recorded: Mapping[str, Any]) -> int:
-    settings = json.loads(json.dumps(flat_settings(config)))
-    recorded = json.loads(json.dumps(flat_settings(type(config)()))) | recorded  # a later setting had its default
-    settings["data.block_size"] = settings.get("data.block_size") or recorded.get("data.block_size")  # the corpus's
-    return sum(settings.get(key) != recorded.get(key) for key in settings.keys() | recorded.keys())
+def is_within(key: str, names: Iterable[str]) -> bool:
+    """Tell whether a dotted key is one of these settings, or lies in one of these sections."""
+    return any(key == name or key.startswith(name + ".") for name in names)
 
 
 def as_tree(value: Any, escape: bool = False) -> Any:
@@ -177,8 +164,12 @@ def dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 def leaves(schema: Any, prefix: str = "") -> Mapping[str, Field[Any]]:
     found: dict[str, Field[Any]] = {}
     for spec in fields(schema):
-        key = prefix + spec.name
-        found |= leaves(cast(Any, spec.type), f"{key}.") if is_dataclass(spec.type) else {key: spec}
+        if spec.metadata.get("hidden"):
+            continue
+        if is_dataclass(spec.type):
+            found |= leaves(cast(Any, spec.type), f"{prefix}{spec.name}.")
+        else:
+            found[prefix + spec.name] = spec
     return found
 
 

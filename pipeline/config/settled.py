@@ -1,4 +1,4 @@
-"""What `run/` makes of the train section. Nothing here can be `auto`, and the rows below `run/` see only these."""
+"""What settling makes of the train section. Nothing here can be `auto`, and the engines see only these."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal

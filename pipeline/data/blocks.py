@@ -15,7 +15,7 @@ from data_prep import Corpus, open_corpus
 from data_prep.corpus.blocks import Blocks
 from pipeline.batch import Arrays, Tensors
 from pipeline.data.hashing import Purpose, mix
-from pipeline.data.order import Stretch
+from pipeline.data.order import Segment
 from pipeline.data.resizing import Cut, SourceOrder
 
 
@@ -66,11 +66,11 @@ def validation_rows(blocks: Blocks, most: int, collate: Collate) -> BlockRows:
 
 @dataclass(frozen=True)
 class BlockSource:
-    """The training blocks of one stretch. The dicts are keyed by corpus fingerprint."""
+    """The training blocks of one segment. The dicts are keyed by corpus fingerprint."""
 
     corpora: dict[str, Corpus]
     names: dict[str, str]
-    stretch: Stretch
+    segment: Segment
     block_size: int
     seed: int
     collate: Collate
@@ -80,30 +80,30 @@ class BlockSource:
         return {source: corpus.blocks("train", self.block_size) for source, corpus in self.corpora.items()}
 
     def rows(self, step: int) -> BlockRows:
-        first = self.stretch.samples_by(step - 1)
-        return BlockRows(self.stretch.batch_size, lambda row: self._sample(first + row), self.collate)
+        first = self.segment.samples_by(step - 1)
+        return BlockRows(self.segment.batch_size, lambda row: self._sample(first + row), self.collate)
 
     def epochs_by(self, step: int) -> float:
         return self.tokens_by(step) / self.epoch_tokens
 
     def tokens_by(self, step: int) -> int:
-        resized = [pair for pairs in self.stretch.resized.values() for pair in pairs]
-        blocks = self.stretch.samples_by(step) - sum(count for _, count in resized)
+        resized = [pair for pairs in self.segment.resized.values() for pair in pairs]
+        blocks = self.segment.samples_by(step) - sum(count for _, count in resized)
         return blocks * self.block_size + sum(size * count for size, count in resized)
 
     @property
     def epoch_tokens(self) -> int:
-        mixed = [blocks for source, blocks in self.blocks.items() if self.stretch.weights.get(source)]
+        mixed = [blocks for source, blocks in self.blocks.items() if self.segment.weights.get(source)]
         return self.block_size * sum(map(len, mixed))
 
     def steps_for(self, *, tokens: float | None, epochs: float | None) -> int:
         size = self.block_size
         samples = tokens / size if tokens else (epochs or 1) * (self.epoch_tokens // size)
-        start = self.stretch.start_step
-        return start + ceil(round((samples - self.tokens_by(start) / size) / self.stretch.batch_size, 9))
+        start = self.segment.start_step
+        return start + ceil(round((samples - self.tokens_by(start) / size) / self.segment.batch_size, 9))
 
     def passes_by(self, step: int) -> dict[str, float]:
-        reads = self.stretch.reads_by(step)
+        reads = self.segment.reads_by(step)
         return {
             name: float(sum(count / self._cut(source, size).blocks for size, count in reads.get(source, [])))
             for source, name in self.names.items()
@@ -111,8 +111,8 @@ class BlockSource:
 
     def samples(self, step: int) -> list[tuple[str, Sample]]:
         """The step's blocks, each with its source."""
-        numbers = range(self.stretch.samples_by(step - 1), self.stretch.samples_by(step))
-        return [(self.stretch.locate(number)[0], self._sample(number)) for number in numbers]
+        numbers = range(self.segment.samples_by(step - 1), self.segment.samples_by(step))
+        return [(self.segment.locate(number)[0], self._sample(number)) for number in numbers]
 
     def describe(self, step: int) -> str:
         documents: dict[str, set[int]] = {}
@@ -124,8 +124,8 @@ class BlockSource:
     @cached_property
     def orders(self) -> dict[str, SourceOrder]:
         orders = {}
-        for source in filter(self.stretch.weights.get, self.blocks):
-            reads = [(self._cut(source, size), count) for size, count in self.stretch.resized.get(source, [])]
+        for source in filter(self.segment.weights.get, self.blocks):
+            reads = [(self._cut(source, size), count) for size, count in self.segment.resized.get(source, [])]
             orders[source] = SourceOrder.after(reads, self._cut(source, self.block_size), self.seed)
         return orders
 
@@ -139,7 +139,7 @@ class BlockSource:
         return mix(self.seed, Purpose.SAMPLE)
 
     def _sample(self, number: int) -> Sample:
-        source, position = self.stretch.locate(number)
+        source, position = self.segment.locate(number)
         return Sample(self.blocks[source], self.orders[source][position], mix(number, after=self._key))
 
 

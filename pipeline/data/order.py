@@ -52,13 +52,13 @@ class BlockOrder:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
     """Steps in a row with one batch size, block size and mixture. Sources are keyed by corpus fingerprint."""
 
     batch_size: int
     weights: dict[str, float]
     start_step: int = 0
-    consumed: dict[str, int] = field(default_factory=dict)  # blocks read before this stretch
+    consumed: dict[str, int] = field(default_factory=dict)  # blocks read before this segment
     block_size: int = 0  # 0 for labelled examples
     resized: dict[str, list[list[int]]] = field(default_factory=dict)
     """Of `consumed`, those from before a change of block size: each source's [size, count] pairs, oldest first."""
@@ -110,18 +110,22 @@ class Stretch:
         return reads
 
 
+def begun_before(segments: list[Segment], step: int) -> list[Segment]:
+    return [segment for segment in segments if segment.start_step < step]
+
+
 def continued(
-    stretches: list[Stretch], step: int, batch_size: int, weights: dict[str, float], block_size: int = 0
-) -> list[Stretch]:
-    """The stretches of a run that goes on from `step` with these settings."""
-    if not stretches:
-        return [Stretch(batch_size, weights, block_size=block_size)]
-    last = stretches[-1]
+    segments: list[Segment], step: int, batch_size: int, weights: dict[str, float], block_size: int = 0
+) -> list[Segment]:
+    """The segments of a run that goes on from `step` with these settings."""
+    if not segments:
+        return [Segment(batch_size, weights, block_size=block_size)]
+    last = segments[-1]
     if (last.batch_size, last.weights, last.block_size) == (batch_size, weights, block_size):
-        return stretches
+        return segments
     resized = {}
     for source, reads in last.reads_by(step).items():
         goes_on = bool(reads) and reads[-1][0] == block_size  # also if it has paused during another size
         if earlier := reads[:-1] if goes_on else reads:
             resized[source] = earlier
-    return [*stretches, Stretch(batch_size, weights, step, last.consumed_by(step), block_size, resized)]
+    return [*segments, Segment(batch_size, weights, step, last.consumed_by(step), block_size, resized)]

@@ -13,6 +13,7 @@ from pipeline.finetuning.settings import FinetuneConfig
 from pipeline.inference.predictor import Predictor
 from pipeline.runs.checkpoint import checkpoints_in
 from pipeline.runs.folder import RunFolder
+from pipeline.runs.saved_run import SavedRun
 from pipeline.system.hardware import release_memory
 
 
@@ -28,13 +29,15 @@ def drop_checkpoints(config: FinetuneConfig) -> None:
 
 def finished_run(config: FinetuneConfig, sets: dict[str, list[Example]]) -> FinishedRun:
     """Its exported model, which need not be the last, is run on those of `sets` that it has not been scored on."""
-    metrics = RunFolder(config.folder).read()["results"]
+    status = RunFolder(config.folder).read_status()
+    assert status
+    metrics = status.results
     step = step_of(config.folder, metrics)
     scores = {"eval/": Scores.load(scores_path(config.folder, step))}
     paths = {name: scores_path(config.folder, step, fingerprint(examples)) for name, examples in sets.items()}
     if new := {name: path for name, path in paths.items() if not path.exists()}:
         log.info(f"Scoring {config.folder / 'model'} on {', '.join(new)}.")
-        _score(config, {path: sets[name] for name, path in new.items()})
+        _score(config, status.run, {path: sets[name] for name, path in new.items()})
         release_memory()
     for name, path in paths.items():
         prefix = f"eval/{name}/"
@@ -48,11 +51,10 @@ def finished_run(config: FinetuneConfig, sets: dict[str, list[Example]]) -> Fini
     return FinishedRun(config.folder, config.seed, metrics, scores)
 
 
-def _score(config: FinetuneConfig, sets: dict[Path, list[Example]]) -> None:
+def _score(config: FinetuneConfig, saved: SavedRun, sets: dict[Path, list[Example]]) -> None:
     """In the run's own precision and micro-batches, as if it had been given these sets from the start."""
-    record = RunFolder(config.folder).read()["record"]
     exported = replace(config.model, name=str(config.folder / "model"))
-    own = replace(config, model=exported, task=record["settings"]["task"])
-    predictor = Predictor(own, record["choices"]["micro_batch_size"], record["choices"]["precision"])
+    own = replace(config, model=exported, task=saved.settings["task"])
+    predictor = Predictor(own, saved.choices.micro_batch_size or 1, saved.choices.precision)
     for path, examples in sets.items():
         predictor.kind.score(examples, predictor(examples)).save(path)

@@ -8,18 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.common.errors import UserError
-from pipeline.config import BEST_MODES, PretrainConfig
-from pipeline.config.loader import flat_settings
-from pipeline.finetuning.settings import FinetuneConfig
+from pipeline.config import BEST_MODES
 from pipeline.runs.folder import HISTORY_FILE, RUN_FILE, RunFolder
 from pipeline.runs.history import Row, finite, latest, read_history
-from pipeline.runs.lease import is_leased
+from pipeline.runs.saved_run import RunStatus
 from pipeline.system.notices import did_you_mean
 
 LOSS = "eval/loss"
 SHORT_FINGERPRINT = 8
 FRAMING_TOKENS = 3  # the most that a block holds besides its text
-# What `auto` stands for in these, and what earlier releases recorded in its place.
+# What `auto` stands for in these.
 SAME_AS_AUTO = {
     "train.gradient_checkpointing": False,
     "train.fsdp.sharding": "full",
@@ -32,32 +30,26 @@ SAME_AS_AUTO = {
 class RunSummary:
     path: Path
     name: str
-    status: dict[str, Any]
-    """run.json. It is empty while the run waits for its first start."""
+    status: RunStatus | None
+    """None while the run waits for its first start."""
     rows: list[Row]
 
     @property
     def state(self) -> str:
-        state = self.status.get("state", "not started")
-        if state == "failed" and self.status.get("diverged"):
-            return "diverged"
-        return "killed" if state == "running" and not is_leased(self.path) else state
+        return RunFolder(self.path).state_of(self.status) if self.status else "not started"
 
     @property
     def settings(self) -> dict[str, Any]:
-        """A setting that came with a later release counts as having had its default."""
-        recorded = self.status.get("record", {}).get("settings", {})
-        defaults = flat_settings(FinetuneConfig() if "task" in recorded else PretrainConfig())
-        return defaults | recorded if recorded else {}
+        return self.status.run.settings if self.status else {}
 
     @property
     def facts(self) -> dict[str, Any]:
-        return self.status.get("facts", {})
+        return self.status.run.facts if self.status else {}
 
     @property
     def evaluation(self) -> Row:
         """That of the exported model or, before there is one, the latest."""
-        exported = self.status.get("results") if self.state == "finished" else None
+        exported = self.status.results if self.status else None
         return finite(exported or {key: value for key, value in latest(self.rows).items() if key.startswith("eval/")})
 
 
@@ -67,7 +59,7 @@ def read_runs(folders: Sequence[Path]) -> list[RunSummary]:
     common = os.path.commonpath([place.parent for place in unique])
     runs = []
     for place, folder in unique.items():
-        status = RunFolder(folder).read()
+        status = RunFolder(folder).read_status()
         if not status and (folder / RUN_FILE).exists():
             raise UserError(f"{folder / RUN_FILE} cannot be read. If that is a run, resume it, which writes a new one.")
         runs.append(RunSummary(folder, str(place.relative_to(common)), status, read_history(folder / HISTORY_FILE)))
@@ -172,7 +164,7 @@ def _conditions(run: RunSummary, metric: str) -> dict[str, Any]:
         return _finetuning_conditions(run, set_name, metric)
     objective = settings["objective.name"]
     shares = _validation_shares(run, set_name)
-    block_size = run.facts.get("validation", {}).get("block_size", settings["data.block_size"])
+    block_size = run.facts["validation"]["block_size"]
     conditions = {
         "objective": objective,
         "tokenizer": settings["data.tokenizer"][:SHORT_FINGERPRINT],
@@ -185,17 +177,12 @@ def _conditions(run: RunSummary, metric: str) -> dict[str, Any]:
         return conditions | {key: value for key, value in settings.items() if key.startswith("objective.")}
     if objective != "causal":
         conditions["eval.mask_rate"] = settings["eval.mask_rate"]
-    if objective == "span":
-        conditions["version of the masks"] = settings.get("data.masks", 1)
     return conditions
 
 
 def _validation_shares(run: RunSummary, set_name: str) -> dict[str, float]:
     """Fingerprint -> how much that corpus counts in the metric. A source's name plays no part."""
-    sets = run.facts.get("validation", {}).get("sets") or {
-        name: {"fingerprint": corpus["fingerprint"], "share": corpus["weight"]}
-        for name, corpus in run.facts.get("corpora", {}).items()
-    }
+    sets = run.facts["validation"]["sets"]
     if set_name in sets:
         return {sets[set_name]["fingerprint"][:SHORT_FINGERPRINT]: 1.0}
     if path := run.settings.get(f"eval.sets.{set_name}"):  # all that earlier releases recorded

@@ -39,7 +39,7 @@ def entries(comparison: Comparison) -> list[dict[str, Any]]:
             "value": run.evaluation.get(comparison.metric),
             "state": run.state,
             "step": (last := latest(run.rows)).get("step", 0),
-            "steps": run.status.get("record", {}).get("steps"),
+            "steps": run.status.run.steps if run.status else None,
             "tokens": last.get("train/tokens"),
             "seconds": last.get("perf/elapsed_s"),
             "settings": comparison.settings[run.name],

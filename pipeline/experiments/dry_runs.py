@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from data_prep.common.errors import OutOfMemoryError, UserError
-from data_prep.common.notices import log
 from pipeline.config import PretrainConfig, RunConfig
 from pipeline.config.phases import phase_configs
 from pipeline.experiments.estimates import estimate, evaluation_in_steps, run_size, step_counts
@@ -22,14 +21,17 @@ from pipeline.model.adapting.vocabulary import check_tokenizer
 from pipeline.model.loading.pretrained import weight_files
 from pipeline.optim.groups import group_rules
 from pipeline.runs.folder import RunFolder
+from pipeline.runs.saved_run import SavedRun
 from pipeline.system.hardware import free_memory, peak_memory, total_memory
 from pipeline.system.notices import byte_size
 from pipeline.system.signals import Stop
+from pipeline.tasks import make_task
 from pipeline.training.announcement import forecast
-from pipeline.training.phases import Phase
-from pipeline.training.resuming import Record
-from pipeline.training.run import Training
+from pipeline.training.assemble import assemble
+from pipeline.training.resuming import changed_settings, new_run, resumed_run, starting_point
 from pipeline.training.startup import Startup, start_up
+from pipeline.training.stepper import Stepper
+from pipeline.training.task import Phase
 
 WARM_STEPS = 2
 FEWEST_TIMED = 3
@@ -40,56 +42,50 @@ ELSEWHERE = "For an estimate that needs no memory here, name the hardware, as in
 
 def plan_elsewhere(config: PretrainConfig, nodes: int, gpus: str | None, utilisation: float) -> dict[str, Any]:
     machines = Machines.named(config, nodes, gpus)
-    startup = start_up(config, Processes())
-    record = startup.request.new()
-    warn_as_a_run_would(startup, record)
-    return estimate(startup, record, machines, utilisation)
-
-
-def warn_as_a_run_would(startup: Startup, record: Record) -> None:
-    for line in forecast(startup.config, startup.task, record):
-        log.info(line)
+    startup = start_up(config, make_task, Processes())
+    run = new_run(startup)
+    forecast(startup.task, run)
+    return estimate(startup, run, machines, utilisation)
 
 
 def plan(config: RunConfig) -> dict[str, Any]:
     """Take a few real steps of each phase, and work out what the run costs, whatever `out` may already hold."""
     processes = Processes.join(config.train.timeout_minutes)
-    startup = start_up(config, processes)
-    record = startup.request.new()
-    warn_as_a_run_would(startup, record)
-    processes.on_main(lambda: _check_fits(startup, record))
+    startup = start_up(config, make_task, processes)
+    run = new_run(startup)
+    forecast(startup.task, run)
+    processes.on_main(lambda: _check_fits(startup, run))
     try:
-        run = Training(startup, record, RunFolder(Path(config.out or ".")), Stop(None))
-        phases = [phase for phase in run.phases if phase.steps]
+        parts = assemble(startup, run, RunFolder(Path(config.out or ".")))
+        stepper = Stepper(parts, Stop(None))
+        phases = [phase for phase in parts.phases if phase.steps]
         timings: list[list[float]] = []
-        run.run_loop(_timed_steps(run, phases, timings))
+        stepper.run_loop(_timed_steps(stepper, phases, timings))
     except OutOfMemoryError as error:
         raise OutOfMemoryError(f"{error}\n{ELSEWHERE}") from error
 
     step_s = [fmean(seconds[WARM_STEPS:] or seconds[-1:]) for seconds in timings]
     stepping_s = sum(len(phase.steps) * each for phase, each in zip(phases, step_s, strict=True))
     compiling_s = sum(seconds[0] for seconds in timings) - sum(step_s)
-    evaluating_s = step_s[0] * evaluation_in_steps(phases, record.steps)
-    flops = sum(
-        len(each.steps) * run.monitor.flops(each.config.train.batch_size, *step_counts(each)) for each in phases
-    )
-    (checkpoint_bytes,) = processes.sum([sum(piece.data.nbytes for piece in run.accelerator.pieces().values())])
-    size = run_size(config, run.accelerator.model, phases, int(checkpoint_bytes))
+    evaluating_s = step_s[0] * evaluation_in_steps(startup.task, phases, run.steps)
+    flops = sum(len(each.steps) * parts.monitor.flops(each.batch_size, *step_counts(each)) for each in phases)
+    (checkpoint_bytes,) = processes.sum([sum(piece.data.nbytes for piece in parts.engine.pieces().values())])
+    size = run_size(config, parts.engine.model, phases, int(checkpoint_bytes))
     return size | {
         "estimated": False,
         "processes": processes.count,
         "peak_memory_bytes": max(processes.gather(peak_memory(processes.device))),
         "device_memory_bytes": total_memory(processes.device),
         "tokens_per_s": size["tokens"] / stepping_s,
-        "mfu": flops / stepping_s / run.monitor.pace.peak_rate,
+        "mfu": flops / stepping_s / parts.monitor.pace.peak_rate,
         "hours": (compiling_s + stepping_s + evaluating_s) / 3600,
     }
 
 
-def _check_fits(startup: Startup, record: Record) -> None:
+def _check_fits(startup: Startup, run: SavedRun) -> None:
     """A host that runs out of memory kills the process without a word. A GPU says so, and is left to."""
     machines = Machines.here(startup.processes)
-    found = estimate(startup, record, machines, utilisation=1)
+    found = estimate(startup, run, machines, utilisation=1)
     if machines.device.type == "cpu":
         needed = machines.per_node * found["peak_memory_bytes"]
     else:
@@ -101,17 +97,19 @@ def _check_fits(startup: Startup, record: Record) -> None:
         )
 
 
-def _timed_steps(run: Training, phases: list[Phase], timings: list[list[float]]) -> Generator[Step, None, None]:
+def _timed_steps(stepper: Stepper, phases: list[Phase], timings: list[list[float]]) -> Generator[Step, None, None]:
     """Notes the seconds of each phase's first steps, until there are enough."""
     for phase in phases:
         timings.append(seconds := [])
         start = time.perf_counter()
-        for step in run.bare_steps(phase.steps[: WARM_STEPS + MOST_TIMED]):
+        for step in stepper.bare_steps(phase.steps[: WARM_STEPS + MOST_TIMED]):
             yield step
-            run.monitor.after_step(run.outcome, {}, is_last=False)
+            stepper.parts.monitor.after_step(stepper.outcome, {}, is_last=False)
             seconds.append(time.perf_counter() - start)
             timed = seconds[WARM_STEPS:]
-            if run.processes.sum([len(timed) >= FEWEST_TIMED and sum(timed) > ENOUGH_S / len(phases)])[0]:
+            if stepper.accelerator.processes.sum([len(timed) >= FEWEST_TIMED and sum(timed) > ENOUGH_S / len(phases)])[
+                0
+            ]:
                 break
             start = time.perf_counter()
 
@@ -121,7 +119,7 @@ class Prospect:
     """A run as its next start would find it."""
 
     startup: Startup
-    record: Record
+    run: SavedRun
     step: int
     """The one that it would go on from."""
     is_finished: bool
@@ -133,23 +131,22 @@ def preflight(config: RunConfig) -> Prospect:
     """Finds, without loading weights, what would stop a job in the queue or the last run of a sweep."""
     folder = RunFolder(config.folder)
     folder.check_is_free_or_ours()
-    startup = start_up(config, Processes(), folder.path)
+    startup = start_up(config, make_task, Processes(), folder.path)
     if (model := startup.task.model).is_stock:  # the patterns of model.freeze, model.lora and optim.groups
         group_rules(weightless_model(model), [each.optim.groups for each in phase_configs(config)])
-    status = folder.read()
-    saved = Record.from_json(status["record"]) if status else None
-    if saved and status.get("saved_step"):
-        record = startup.request.resumed(saved, status["saved_step"])
+    status = folder.read_status()
+    if status and status.saved_step:
+        run = resumed_run(startup, status.run, status.saved_step)
     else:
-        record, checkpoint = startup.starting_point(folder)
+        run, checkpoint = starting_point(startup, folder)
         if not checkpoint and model.is_continued:
             check_tokenizer(config.model, model.tokenizer, model.architecture.vocab_size)
             fetch_weights(str(config.model.name))
-    is_same = saved and saved.steps == record.steps and not startup.request.changes(saved)
-    state = status["state"] if is_same else None
-    is_finished = state == "finished" and not folder.missing_from_model()
-    step = status.get("saved_step") or record.first_step
-    return Prospect(startup, record, step, is_finished, state == "failed" and status.get("diverged", False))
+    if not status:
+        return Prospect(startup, run, run.first_step, is_finished=False, has_diverged=False)
+    is_same = status.run.steps == run.steps and not changed_settings(startup, status.run)
+    is_finished = is_same and status.state == "finished" and not folder.missing_from_model()
+    return Prospect(startup, run, status.saved_step or run.first_step, is_finished, is_same and status.diverged)
 
 
 def fetch_weights(name: str) -> None:

@@ -60,7 +60,7 @@ class Footprint:
         kept: float = rows * self._kept_for_a_row
         block = kept / blocks
         if execution.speedups.gradient_checkpointing:
-            kept = block + 4 * blocks * rows * memory.task.shape.longest * self._hidden_size
+            kept = block + 4 * blocks * rows * memory.phase.shape.longest * self._hidden_size
         accumulates = rows * memory.processes.count < execution.batch_size
         passing = SLACK * (kept + block + self._head_bytes(rows) + self._gathered_bytes(blocks, accumulates))
         if execution.strategy.name == "ddp" and not accumulates:  # the gradients take the place of what is freed
@@ -103,7 +103,7 @@ class Footprint:
         positions = self.row["labels"].size
         if memory.has_metrics or not memory.execution.speedups.fast_head:
             return LOGIT_BYTES["stock"] * rows * positions * len(weight)
-        logits = rows * (memory.task.scoring.max_targets or positions) * len(weight)
+        logits = rows * (memory.phase.scoring.max_targets or positions) * len(weight)
         kind = DTYPES[memory.execution.precision], LogitTransform.of(memory.model.config)
         chunk = logits / chunk_count(logits, *kind, memory.processes.device)
         copies = self._number_bytes + 4 * weight.requires_grad  # a padded one, and this pass's own gradient
@@ -134,7 +134,7 @@ class Footprint:
         try:
             with _without_error_logs(), FakeTensorMode(allow_non_fake_inputs=True):
                 model.to_empty(device="cpu")  # autocast and fused attention do not exist on the meta device
-                scoring = replace(memory.task.scoring, own_loss=None)
+                scoring = replace(memory.phase.scoring, own_loss=None)
                 scorer = Scorer(model, scoring, Speedups(fast_head=True), execution.precision)
                 scorer.train(memory.processes.device.type == "cpu")  # only there does dropout keep attention's scores
                 return self._kept_by(scorer, 2) - self._kept_by(scorer, 1)  # copies of the weights cancel out

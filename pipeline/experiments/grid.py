@@ -13,7 +13,8 @@ import xxhash
 
 from data_prep.common.errors import UserError
 from pipeline.config import PretrainConfig
-from pipeline.config.loader import config_from_arguments, flat_settings
+from pipeline.config.loader import flat_settings
+from pipeline.runs.settings import config_from_arguments
 
 TRY_HELP = "a setting and its values, as optim.lr=1e-3,3e-3 or 'optim.betas=[0.9,0.95],[0.9,0.98]'; may be repeated"
 MOST_RUNS = 1000  # as many as a SLURM array takes by default

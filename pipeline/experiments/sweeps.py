@@ -1,15 +1,15 @@
 """Check the runs of a sweep, and train them one after the other."""
 
-import io
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import AbstractContextManager
+from logging import LogRecord
 
 import torch
 
 from data_prep.common.errors import UserError, as_mistake
-from data_prep.common.notices import log
+from data_prep.common.notices import log, only_notices
 from pipeline.config import PretrainConfig
 from pipeline.experiments.dry_runs import Prospect, preflight
 from pipeline.experiments.grid import Sweep, naming
@@ -22,7 +22,7 @@ from pipeline.tasks import train
 
 def open_runs(sweep: Sweep) -> Iterator[tuple[PretrainConfig, Prospect]]:
     """Checks every run, and yields those that have steps left to take."""
-    if RunFolder(sweep.folder).read() or sweep.folder.is_file():
+    if RunFolder(sweep.folder).holds_run() or sweep.folder.is_file():
         raise UserError(f"{sweep.folder} is a run or a file. A sweep needs a folder for its runs: choose another out.")
     said: set[str] = set()
     for config in sweep.runs:
@@ -34,18 +34,15 @@ def open_runs(sweep: Sweep) -> Iterator[tuple[PretrainConfig, Prospect]]:
             yield config, prospect
 
 
-@contextmanager
-def without_repeats(said: set[str]) -> Iterator[None]:
-    """Most notices are the same for every run of a sweep."""
-    notices = io.StringIO()
-    try:
-        with redirect_stderr(notices):
-            yield
-    finally:
-        for line in notices.getvalue().splitlines():
-            if line not in said:
-                said.add(line)
-                log.info(line)
+def without_repeats(said: set[str]) -> AbstractContextManager[None]:
+    """Drop the notices in `said`, and add the others to it. Most are the same for every run of a sweep."""
+
+    def is_new(notice: LogRecord) -> bool:
+        was_said = notice.getMessage() in said
+        said.add(notice.getMessage())
+        return not was_said
+
+    return only_notices(is_new)
 
 
 def train_each(runs: list[PretrainConfig], stop: Stop, deadline: float) -> list[str] | None:
@@ -62,7 +59,8 @@ def train_each(runs: list[PretrainConfig], stop: Stop, deadline: float) -> list[
         except Exception as error:  # the other runs may be fine
             is_explained = as_mistake(error) or (isinstance(error, WorkerError) and error)
             log.info(f"error: {is_explained}" if is_explained else traceback.format_exc())
-            if not RunFolder(config.folder).read().get("diverged"):
+            status = RunFolder(config.folder).read_status()
+            if not (status and status.diverged):
                 failed.append(config.folder.name)
         torch.compiler.reset()  # or the shapes of earlier runs would use up the limit of recompilations
         release_memory()

@@ -6,20 +6,20 @@ import numpy as np
 
 from data_prep.common.errors import UserError
 from pipeline.finetuning.example_scores import NO_CLASS, Scores, ratio, scores_path, step_of
+from pipeline.monitor.report import Table
 from pipeline.runs.folder import RunFolder
 
 MOST_CLASSES = 100
 MOST_CONFUSED = 15
 LONGEST_NAME = 40
-Table = tuple[str, list[list[str]]]  # a title, and rows of which the first is the header
 
 
 def class_tables(run_folder: Path, step: int | None = None) -> list[Table]:
     """On the validation set. By default for the exported model or else the latest. Empty without classes."""
-    status = RunFolder(run_folder).read()
+    status = RunFolder(run_folder).read_status()
     try:
         if step is None:
-            step = step_of(run_folder, status.get("results", {}) if status.get("state") == "finished" else {})
+            step = step_of(run_folder, status.results if status else {})
         scores = Scores.load(scores_path(run_folder, step))
         if scores.expected is None or scores.measure == "values" or not len(scores.expected):
             return []

@@ -32,7 +32,7 @@ class Leak:
     def __str__(self) -> str:
         mend = " To keep near-copies on one side, set data.validation_group to the text's field."
         return (
-            f"Warning: {self.count:,} of the {self.size:,} {self.name} texts are also training texts, or nearly "
+            f"{self.count:,} of the {self.size:,} {self.name} texts are also training texts, or nearly "
             f"({self.count / self.size:.1%}; the first: {self.first}), so their scores look better than they are."
         ) + mend * self.is_held_out
 

@@ -1,10 +1,8 @@
 """Fine-tuning as a task: labelled examples, and a pretrained model with the head for them."""
 
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 from math import ceil
-
-from transformers import PreTrainedConfig
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
@@ -12,32 +10,33 @@ from pipeline.batch import RowShape
 from pipeline.data.hashing import HASH_VERSION
 from pipeline.finetuning import model as fitting
 from pipeline.finetuning.batches import ORDER_VERSION, ExampleSource
+from pipeline.finetuning.class_scores import class_tables
 from pipeline.finetuning.encoding import Encoded, Encoder
-from pipeline.finetuning.evaluation import LabelledSet
+from pipeline.finetuning.evaluation import LabelledSet, is_within_noise
 from pipeline.finetuning.examples import Example, fingerprint
-from pipeline.finetuning.settings import DEFAULT_MAX_LENGTH, TEXT_TO_TEXT, FinetuneConfig
+from pipeline.finetuning.settings import DEFAULT_MAX_LENGTH, TEXT_TO_TEXT, FinetuneConfig, with_task_defaults
 from pipeline.finetuning.splits import load_splits
 from pipeline.model import architecture as shape
 from pipeline.model.build import ModelSpec
 from pipeline.model.scorer import Scoring
 from pipeline.objectives.base import MANY_UNKNOWN, unknown_id
-from pipeline.training.task import Task
+from pipeline.training.task import NEW_RUN, Earlier, Phase, Task
 
 # They say how to read the examples, whose fingerprints stand in for them on resume.
 READING = ("validation_share", "validation_group", "text_field", "pair_field", "label_field", "format", "encoding")
 
 
-def finetuning_task(config: FinetuneConfig, saved_architecture: PreTrainedConfig | None = None) -> Task:
-    """With the architecture of a checkpoint, model.name need not be within reach."""
-    architecture = saved_architecture or shape.load_architecture(config.model)
+def finetuning_task(config: FinetuneConfig, earlier: Earlier = NEW_RUN) -> Task:
+    architecture = earlier.architecture or shape.load_architecture(config.model)
     task = fitting.task_of(config, architecture)
     generates = task == TEXT_TO_TEXT
     if config.data.max_target_length and not generates:
         raise UserError(f"data.max_target_length is for text-to-text, and this run is {task}. Drop it.")
     splits = load_splits(config, fitting.KINDS[task])
     for leak in splits.leaks:
-        log.info(str(leak))
+        log.warning(str(leak))
     kind = fitting.KINDS[task](fitting.name_classes(architecture, fitting.KINDS[task], splits.classes))
+    config = with_task_defaults(config, task, kind.headline)
     tokenizer = fitting.load_tokenizer(architecture.name_or_path, architecture, config.model.trust_remote_code)
     skeleton = shape.skeleton(architecture, kind.family, config.model)
     encoder = fitting.encoder_for(skeleton, tokenizer, config.data, config.model.positions or DEFAULT_MAX_LENGTH)
@@ -59,21 +58,25 @@ def finetuning_task(config: FinetuneConfig, saved_architecture: PreTrainedConfig
         bucketed = config.train.compile not in (False, "loss")
         return ExampleSource(train, places, batch_size, config.seed, grouped, bucketed)
 
-    def describe_data(source: ExampleSource, steps: int) -> list[str]:
+    def announce(source: ExampleSource, steps: int) -> None:
         classes = f" into {len(kind.classes):,} classes" if kind.classes else ""
         buckets = "" if source.buckets is None else f", in {len(source.buckets)} bucket lengths"
-        return [
-            f"{task}{classes}, {source.epochs_by(steps):,.2f} epochs; {source.padding():.1%} padding{buckets}",
-            *_describe_sets(encoder, [("train", splits.train, train)]),
-            *_describe_sets(encoder, [(each.name or "validation", each.examples, each.encoded) for each in sets]),
-        ]
+        log.info(f"{task}{classes}, {source.epochs_by(steps):,.2f} epochs; {source.padding():.1%} padding{buckets}")
+        _describe_set(encoder, "train", splits.train, train)
+        for each in sets:
+            _describe_set(encoder, each.name or "validation", each.examples, each.encoded)
 
     fingerprints = {"train": fingerprint(splits.train), "validation": fingerprint(splits.validation)}
-    return Task(
-        model=ModelSpec(config.model, architecture, kind.family, tokenizer, generation=generation),
+    phase = Phase(
+        config=config,
         scoring=Scoring(kind.family),
-        source=lambda stretch: source(stretch.batch_size),
+        shape=RowShape(int(lengths.max(axis=0).sum()), ceil(lengths.sum(axis=1).mean()), True, longest_target),
         weights={fingerprints["train"]: 1.0},
+        make_source=lambda segment: source(segment.batch_size),
+    )
+    result = Task(
+        model=ModelSpec(config.model, architecture, kind.family, tokenizer, generation=generation),
+        phases=[phase],
         validation=[*sets],
         identity={
             **{f"data.{name}": None for name in READING},
@@ -84,7 +87,6 @@ def finetuning_task(config: FinetuneConfig, saved_architecture: PreTrainedConfig
             "task": task,
             "model.classes": sorted(kind.classes),  # under model, so that a branch cannot change them
         },
-        shape=RowShape(int(lengths.max(axis=0).sum()), ceil(lengths.sum(axis=1).mean()), True, longest_target),
         facts={
             "task": task,
             "headline": kind.headline,
@@ -94,28 +96,31 @@ def finetuning_task(config: FinetuneConfig, saved_architecture: PreTrainedConfig
             "near_copies": {leak.name: leak.count / leak.size for leak in splits.leaks},
             "max_length": encoder.max_length,
         },
-        describe_data=describe_data,
+        announce=announce,
         exports_best=True,
+        report_tables=partial(class_tables, config.folder),
     )
+    if config.eval.prefer_last:
+        result.leads_by_chance = partial(is_within_noise, config.folder)
+    return result
 
 
-def _describe_sets(encoder: Encoder, sets: list[tuple[str, Sequence[Example], Encoded]]) -> Iterator[str]:
-    for name, examples, encoded in sets:
-        unknown = unknown_id(encoder.tokenizer)
-        text_tokens = encoded.lengths[:, 0].sum() - len(encoded) * encoder.tokenizer.num_special_tokens_to_add()
-        lost_share = sum((ids == unknown).sum() for ids in encoded.columns["input_ids"]) / max(1, text_tokens)
-        if lost_share > MANY_UNKNOWN:
-            yield f"Warning: {lost_share:.0%} of the {name} tokens are unknown to the tokenizer. Try another model."
-        line = f"{name}: {len(examples):,} examples, {encoded.cut_inputs:,} ({encoded.cut_inputs / len(examples):.1%})"
-        line += f" {'split into windows of' if encoded.owners else 'truncated to'} {encoder.max_length} tokens"
-        if not encoded.lengths[:, 1].any():
-            yield line
-            continue
-        share = encoded.cut_targets / len(examples)
-        yield f"{line}; {encoded.cut_targets:,} targets ({share:.1%}) truncated to {encoder.max_target_length}"
-        targets = zip(examples, encoded.columns["labels"], strict=True)
-        if unknown is not None and (lost := [e for e, ids in targets if unknown in ids]):
-            yield (
-                f"Warning: {len(lost):,} {name} targets hold characters that the tokenizer lacks, which the model "
-                f"can never generate (the first: {lost[0].place})."
-            )
+def _describe_set(encoder: Encoder, name: str, examples: Sequence[Example], encoded: Encoded) -> None:
+    unknown = unknown_id(encoder.tokenizer)
+    text_tokens = encoded.lengths[:, 0].sum() - len(encoded) * encoder.tokenizer.num_special_tokens_to_add()
+    lost_share = sum((ids == unknown).sum() for ids in encoded.columns["input_ids"]) / max(1, text_tokens)
+    if lost_share > MANY_UNKNOWN:
+        log.warning(f"{lost_share:.0%} of the {name} tokens are unknown to the tokenizer. Try another model.")
+    line = f"{name}: {len(examples):,} examples, {encoded.cut_inputs:,} ({encoded.cut_inputs / len(examples):.1%})"
+    line += f" {'split into windows of' if encoded.owners else 'truncated to'} {encoder.max_length} tokens"
+    if not encoded.lengths[:, 1].any():
+        log.info(line)
+        return
+    share = encoded.cut_targets / len(examples)
+    log.info(f"{line}; {encoded.cut_targets:,} targets ({share:.1%}) truncated to {encoder.max_target_length}")
+    lost = [example for example, ids in zip(examples, encoded.columns["labels"], strict=True) if unknown in ids]
+    if unknown is not None and lost:
+        log.warning(
+            f"{len(lost):,} {name} targets hold characters that the tokenizer lacks, which the model "
+            f"can never generate (the first: {lost[0].place})."
+        )

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
@@ -13,9 +12,12 @@ from pipeline.monitor.evaluation import Evaluator
 from pipeline.monitor.prompts import Prompts
 from pipeline.runs.checkpoint import UNTRANSFORMED_CONFIG, Checkpoint, checkpoints_in, newest_usable
 from pipeline.runs.export import load_export
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.locate import locate
+from pipeline.runs.saved_run import Choices, SavedRun
 from pipeline.system.hardware import can_compute_in
-from pipeline.training.run import build_engine, layout_of
+from pipeline.tasks import make_task
+from pipeline.training.assemble import build_engine
+from pipeline.training.phasing import layout_of
 from pipeline.training.startup import Startup, start_up
 
 
@@ -24,23 +26,22 @@ def evaluate(config: RunConfig) -> dict[str, float]:
     processes = Processes.join(config.train.timeout_minutes)
     out = Path(config.out or "")
     checkpoint = processes.on_main(lambda: newest_usable(out) if config.out and checkpoints_in(out) else None)
-    record = checkpoint.state["record"] if checkpoint else {}
-    if checkpoint and "task" in record["settings"]:
+    if checkpoint and checkpoint.state.run.is_finetuning:
         raise UserError(f"{out} is a fine-tuning run, which has no corpus to evaluate. See `pretrain status {out}`.")
-    if checkpoint and not _began_with(config.model, record):
+    if checkpoint and not _began_with(config.model, checkpoint.state.run):
         log.info(f"The run in {out} began with another model, so its checkpoints are left aside.")
         checkpoint = None
 
-    startup = start_up(_idle(config), processes, out if checkpoint else None)
+    startup = start_up(_idle(config), make_task, processes, out if checkpoint else None)
     task = startup.task
     if checkpoint:
-        if (family := checkpoint.state["family"]) != task.scoring.family.name:
+        if (family := checkpoint.state.family) != task.model.family.name:
             raise UserError(f"The run in {out} has the {family} objective. Set objective.name={family}.")
-        if record["settings"]["data.tokenizer"] != task.identity["data.tokenizer"]:
+        if checkpoint.state.run.settings["data.tokenizer"] != task.identity["data.tokenizer"]:
             raise UserError(f"The corpus was made with another tokenizer than the run in {out}. Prep it with {out}'s.")
-        if record["settings"].get("model.transform") and not config.model.transform:
+        if checkpoint.state.run.settings.get("model.transform") and not config.model.transform:
             raise UserError(f"The run in {out} has a model.transform. Give the same.")
-    return _evaluated(startup, checkpoint, record if checkpoint else {})
+    return _evaluated(startup, checkpoint, checkpoint.state.run if checkpoint else None)
 
 
 def evaluate_export(config: RunConfig) -> dict[str, float]:
@@ -49,12 +50,12 @@ def evaluate_export(config: RunConfig) -> dict[str, float]:
     is_transformed = (folder / UNTRANSFORMED_CONFIG).exists()
     if is_transformed and not config.model.transform:
         raise UserError(f"{folder} was trained with a model.transform. Give the same.")
-    startup = start_up(_idle(config), Processes.join(config.train.timeout_minutes))
+    startup = start_up(_idle(config), make_task, Processes.join(config.train.timeout_minutes))
     if is_transformed:  # from_pretrained would drop what the transform has added, and has learnt since
         spec = startup.task.model
         given = GivenModel(module=load_export(folder, spec.family.name, config.model))
         startup.task.model = replace(spec, config=given)
-    return _evaluated(startup, None, RunFolder(config.out).read()["record"] if config.out else {})
+    return _evaluated(startup, None, locate(config.out).saved_run() if config.out else None)
 
 
 def _idle(config: RunConfig) -> RunConfig:
@@ -62,24 +63,24 @@ def _idle(config: RunConfig) -> RunConfig:
     return replace(config, log=LogConfig(), hooks=[], train=replace(config.train, loop=None))
 
 
-def _evaluated(startup: Startup, checkpoint: Checkpoint | None, record: dict[str, Any]) -> dict[str, float]:
-    """In the precision of the run with this record, if the device has it."""
+def _evaluated(startup: Startup, checkpoint: Checkpoint | None, saved: SavedRun | None) -> dict[str, float]:
+    """In the precision of the saved run, if the device has it."""
     config = startup.config
     task = startup.task
     if not task.validation:
         raise UserError("There is no validation block to evaluate. Run prep with a larger --validation.")
-    precision = record.get("choices", {}).get("precision")
-    choices = {"precision": precision} if precision and can_compute_in(precision, startup.processes.device) else {}
+    precision = saved.choices.precision if saved else None
+    choices = Choices(precision if precision and can_compute_in(precision, startup.processes.device) else None)
     log.info(f"Evaluating {checkpoint.path if checkpoint else config.model.name or 'a new, untrained model'}.")
-    engine, _ = build_engine(startup, checkpoint, choices, steps=0)
+    engine, phases, _ = build_engine(startup, task.phases, checkpoint, choices, steps=0)
     if config.eval.prompts:
         for prompt, completion in engine.call(Prompts(config.eval.prompts, task.model).completions).items():
             log.info(f"{prompt!r} -> {completion!r}")
-    evaluator = Evaluator(task.validation, config.eval.metrics, engine, layout_of(engine))
+    evaluator = Evaluator(task.validation, config.eval.metrics, engine, layout_of(engine, phases[0]))
     return evaluator(checkpoint.step if checkpoint else 0)
 
 
-def _began_with(model: ModelConfig, record: dict[str, Any]) -> bool:
-    if (fingerprint := model_fingerprint(model)) and fingerprint == record["model_fingerprint"]:
+def _began_with(model: ModelConfig, saved: SavedRun) -> bool:
+    if (fingerprint := model_fingerprint(model)) and fingerprint == saved.model_fingerprint:
         return True
-    return all(getattr(model, key) in (None, record["settings"][f"model.{key}"]) for key in ("name", "type"))
+    return all(getattr(model, key) in (None, saved.settings[f"model.{key}"]) for key in ("name", "type"))

@@ -1,17 +1,14 @@
 """A language model to use, not to train: from the Hub, a folder, a run or a checkpoint."""
 
-import io
 import tempfile
-from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedModel
 
-from data_prep.common.durable import user_path
 from data_prep.common.errors import UserError
-from data_prep.common.notices import log
+from data_prep.common.notices import log, only_notices
 from data_prep.tokenizing.loading import has_vocabulary
 from pipeline.config import ModelConfig, TrainConfig
 from pipeline.launch.processes import Processes
@@ -21,9 +18,9 @@ from pipeline.model.build import ModelSpec
 from pipeline.model.loading.adapter_folder import is_adapter, tokenizer_place
 from pipeline.model.loading.adapter_loading import load_adapted
 from pipeline.model.loading.pretrained import listed, load_pretrained
-from pipeline.runs.checkpoint import MANIFEST, STATE, UNTRANSFORMED_CONFIG, find_checkpoint
+from pipeline.runs.checkpoint import UNTRANSFORMED_CONFIG
 from pipeline.runs.export import export, load_export
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.locate import locate
 from pipeline.system.hardware import device_name, tune
 from pipeline.system.notices import quieten_libraries
 
@@ -50,34 +47,26 @@ def load_trained(config: ModelConfig) -> TrainedModel:
         raise UserError("This command uses one process. Start it without a launcher, once for each part of the input.")
     quieten_libraries()
     name = str(config.name)
-    place = user_path(name)
-    run = RunFolder(place)
-    status = run.read()
+    location = locate(name)
+    run = location.run
+    saved = location.saved_run()
     with tempfile.TemporaryDirectory() as scratch:
-        if status.get("state") == "finished" and not run.missing_from_model():
+        if location.kind == "run" and run and run.is_finished() and not run.missing_from_model():
             folder = shown = str(run.model)
-        elif status or ((place / MANIFEST).exists() and (place / STATE).exists()):
-            checkpoint = find_checkpoint(place)
-            status = checkpoint.state
+        elif location.kind in ("run", "checkpoint"):
+            checkpoint = location.checkpoint()
             shown = str(checkpoint.path)
             folder = str(Path(scratch, "model"))
             export(checkpoint, Path(folder), trust_remote_code=config.trust_remote_code)
         else:
-            folder = shown = str(place) if place.exists() else name
-            status = _status_of_exporter(place)
+            folder = shown = str(location.path) if location.path.exists() else name
         model, spec = _load(replace(config, name=folder), shown)
 
     device = Processes.join(TrainConfig.timeout_minutes).device
     if device.type == "cpu":  # on a GPU it would trade digits for speed
         tune(device)
     log.info(f"{shown}: {type(model).__name__}, device {device_name(device)}, precision fp32")
-    return TrainedModel(model.to(device).eval(), spec, status.get("record", {}).get("settings", {}))
-
-
-def _status_of_exporter(folder: Path) -> dict[str, Any]:
-    """For RUN/model and RUN/exports/NAME, the run's."""
-    parent = folder.resolve().parent
-    return RunFolder(parent.parent if parent.name == "exports" else parent).read() if folder.is_dir() else {}
+    return TrainedModel(model.to(device).eval(), spec, saved.settings if saved else {})
 
 
 def _load(config: ModelConfig, shown: str) -> tuple[PreTrainedModel, ModelSpec]:
@@ -94,7 +83,7 @@ def _load(config: ModelConfig, shown: str) -> tuple[PreTrainedModel, ModelSpec]:
     spec = ModelSpec(config, architecture, family, tokenizer)
     if config.transform:
         return load_export(Path(name), family.name, config), spec
-    with redirect_stderr(io.StringIO()):  # the notices are about training and exporting
+    with only_notices(lambda _: False):  # the notices are about training and exporting
         model, _, untrained = (load_adapted if is_adapter(name) else load_pretrained)(config, architecture, family)
     if untrained:
         raise UserError(

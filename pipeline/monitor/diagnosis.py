@@ -1,7 +1,6 @@
 """Say in plain words, once a start, what is wrong with a run and what to change."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
 from statistics import fmean
@@ -13,6 +12,8 @@ from pipeline.config.families import MLM, Family
 from pipeline.engines import Engine
 from pipeline.optim.guard import Guard
 from pipeline.optim.schedule import Schedule
+from pipeline.runs.checkpoint import Checkpoint
+from pipeline.runs.folder import RunFolder
 from pipeline.runs.history import Row
 from pipeline.system.hardware import total_memory
 
@@ -53,7 +54,7 @@ class Diagnosis:
         shape: RowShape,
         unigram_loss: float | None,
         guard: Guard,
-        way_back: Callable[[], str],
+        folder: RunFolder,
     ) -> None:
         self.engine = engine
         self.source = source
@@ -61,7 +62,7 @@ class Diagnosis:
         self.shape = shape
         self.unigram_loss = unigram_loss
         self.guard = guard
-        self.way_back = way_back
+        self.folder = folder
         self.said: dict[str, str] = {}
         self.recompiling_steps = 0
         self._evaluations: list[tuple[float, int]] = []  # loss and step
@@ -153,10 +154,11 @@ class Diagnosis:
 
     def _diverged(self, step: int, loss: float) -> str:
         state = self.guard.state
+        good = self.folder.pin_last_good(state.sound_step)
         before = "" if state.lowest_loss is None else f"was {state.lowest_loss:.3g} and "
         return (
             f"The run has diverged at step {step - state.bad_losses + 1}: its loss {before}is now {loss:.3g}. "
-            f"Try an optim.lr far below {self.schedule.config.lr:g}, or a longer optim.warmup. {self.way_back()}"
+            f"Try an optim.lr far below {self.schedule.config.lr:g}, or a longer optim.warmup. {after_divergence(good)}"
         )
 
     def _overfitting(self) -> str | None:
@@ -198,6 +200,16 @@ class Diagnosis:
             f"The model is stuck {where} the unigram baseline: its loss has stayed near {recent:.2f} for {len(losses)} "
             f"steps, and guessing by token frequency alone gives {baseline:.2f}. {mend}."
         )
+
+
+def after_divergence(good: Checkpoint | None) -> str:
+    """Say how to go on from the last good checkpoint."""
+    if not good:
+        return "No checkpoint is from before that, so the last good state is step 0: start again with other settings."
+    return (
+        f"The last good checkpoint is that of step {good.step}. To go on from it with other settings, give a "
+        f"new out and --train.branch_from={good.path}."
+    )
 
 
 def repetition(source: BatchSource, steps: int, family: Family) -> str | None:

@@ -110,9 +110,9 @@ class Monitor:
         return {"tokens": self.tokens, "skipped": self.skipped, "results": self.results}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.tokens = state.get("tokens", 0)
-        self.skipped = state.get("skipped", 0)
-        self.results = state.get("results", {})
+        self.tokens = state["tokens"]
+        self.skipped = state["skipped"]
+        self.results = state["results"]
 
     def _built_in(self, outcome: Outcome, is_last: bool) -> Row:
         engine = self.engine

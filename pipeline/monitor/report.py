@@ -12,13 +12,14 @@ import jinja2
 from data_prep.common.durable import unfinished
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
-from pipeline.finetuning.class_scores import Table, class_tables
 from pipeline.monitor import charts
 from pipeline.monitor.digest import Digest
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.history import ACTIVITIES, Listener, Row, before_and_after, completion_rows, finite, set_of
+from pipeline.runs.saved_run import RunStatus
 from pipeline.system.notices import duration, figure, short
 
+Table = tuple[str, list[list[str]]]  # a title, and rows of which the first is the header
 REPORT_FILE = "report.html"
 STALE_AFTER_S = 120
 BASELINE_REACH = 0.5  # how far above the curves it is still drawn, as a share of their height
@@ -51,10 +52,13 @@ HEADLINES: dict[str, tuple[str, Callable[[Any], str]]] = {
 class Report(Listener):
     """Refreshed at each evaluation and diagnosis, when stale, and at the end."""
 
-    def __init__(self, folder: RunFolder, digest: Digest, diagnoses: dict[str, str]) -> None:
+    def __init__(
+        self, folder: RunFolder, digest: Digest, diagnoses: dict[str, str], tables: Callable[[int | None], list[Table]]
+    ) -> None:
         self.folder = folder
         self.digest = digest
         self.diagnoses = diagnoses
+        self.tables = tables
         self._diagnoses_shown = 0
         self._stale_at = 0.0
 
@@ -83,8 +87,8 @@ class Report(Listener):
         name = self.folder.path.resolve().name
         status = self.folder.status
         # Only the last page looks up the exported model's step, which takes reading the whole history.
-        step = None if status.get("state") == "finished" else self.digest.evaluation.get("step", 0)
-        page = render(name, status, self.digest, class_tables(self.folder.path, step))
+        step = None if status.state == "finished" else self.digest.evaluation.get("step", 0)
+        page = render(name, status, self.digest, self.tables(step))
         try:
             unfinished(path).write_text(page, "utf-8", errors="replace")
             unfinished(path).replace(path)
@@ -92,21 +96,20 @@ class Report(Listener):
             log.warning(f"cannot write {path} ({error.strerror}). Training goes on.")
 
 
-def render(name: str, status: dict[str, Any], digest: Digest, tables: Sequence[Table] = ()) -> str:
-    """`status` is run.json."""
+def render(name: str, status: RunStatus, digest: Digest, tables: Sequence[Table] = ()) -> str:
     last = digest.latest
-    marks = {"restart": status.get("starts", [])[1:], "skipped": digest.skipped}
-    marks["phase"] = [phase["first_step"] - 1 for phase in status.get("phases", [])[1:]]
-    baseline = status.get("facts", {}).get("unigram_loss")
+    marks = {"restart": status.starts[1:], "skipped": digest.skipped}
+    marks["phase"] = [phase["first_step"] - 1 for phase in status.phases[1:]]
+    baseline = status.run.facts.get("unigram_loss")
     changes = before_and_after(status, [digest.first, last] if last else [])
-    groups = _grouped(digest, status.get("facts", {}).get("headline"))
+    groups = _grouped(digest, status.run.facts.get("headline"))
     # A continued model lies far below it, and would be a flat line at the bottom of the chart.
     drawn = {TITLES["loss"]: baseline} if baseline and _is_near(baseline, groups.get(TITLES["loss"], {})) else {}
     shares = {label: last.get(f"perf/{key}_share") or 0.0 for key, label in ACTIVITIES.items()}
     return _template().render(
         name=name,
         status=status,
-        record=status.get("record", {}),
+        run=status.run,
         step=last.get("step", 0),
         headlines={label: form(last[key]) for key, (label, form) in HEADLINES.items() if last.get(key)},
         changes={key: [figure(each) for each in pair if each is not None] for key, pair in changes.items()},

@@ -15,16 +15,16 @@ from pipeline.config import ObjectiveConfig, PretrainConfig
 from pipeline.config.families import FAMILIES, Family
 from pipeline.config.loader import load_config
 from pipeline.data.blocks import Sample, read_blocks
-from pipeline.objectives.base import VERSION, Causal, Objective
+from pipeline.objectives.base import Causal, Objective
 from pipeline.objectives.denoise import TextInfilling
 from pipeline.objectives.mlm import MaskedTokens
 from pipeline.objectives.span import SpanCorruption
 
 # Each with the settings of the objective section that it takes.
 BUILT_IN: dict[str, tuple[type, tuple[str, ...]]] = {
-    "mlm": (MaskedTokens, ("mask_rate", "whole_word", "version")),
+    "mlm": (MaskedTokens, ("mask_rate", "whole_word")),
     "causal": (Causal, ()),
-    "span": (SpanCorruption, ("mask_rate", "mean_span", "version")),
+    "span": (SpanCorruption, ("mask_rate", "mean_span")),
     "denoise": (TextInfilling, ("mask_rate", "mean_span")),
 }
 
@@ -49,12 +49,11 @@ class CheckedObjective:
         family: Family,
         tokenizer: PreTrainedTokenizerBase,
         first_position: int | None = None,
-        version: int = VERSION,
     ) -> None:
         self.family = family
         self.first_position = first_position
         self.code = family.name if config.name == "auto" else config.name
-        self.objective = self._created(config, tokenizer, version)
+        self.objective = self._created(config, tokenizer)
         self.loss = self._checked_loss if hasattr(self.objective, "loss") else None
 
     def most_targets(self, block_size: int) -> int | None:
@@ -83,11 +82,11 @@ class CheckedObjective:
                 arrays["labels"] = np.where(starts, NO_TARGET, arrays["labels"])
         return arrays
 
-    def _created(self, config: ObjectiveConfig, tokenizer: PreTrainedTokenizerBase, version: int) -> Objective:
+    def _created(self, config: ObjectiveConfig, tokenizer: PreTrainedTokenizerBase) -> Objective:
         code: Any
         if is_built_in(config):
             code, settings = BUILT_IN[self.code]
-            args = {name: (vars(config) | {"version": version})[name] for name in settings}
+            args = {name: getattr(config, name) for name in settings}
         else:
             code = load_user_code(config.name)
             args = config.args

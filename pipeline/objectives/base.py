@@ -7,8 +7,6 @@ from transformers import PreTrainedTokenizerBase
 
 from pipeline.batch import Arrays
 
-# Changes with the masks or sentinels that a block gets. A run keeps the version that it began with.
-VERSION = 2
 MANY_UNKNOWN = 0.05  # of a text's tokens
 
 

@@ -11,7 +11,7 @@ from data_prep.common.errors import UserError
 from pipeline.batch import NO_TARGET, Arrays
 from pipeline.data.hashing import lowest, uniform, uniform_at
 from pipeline.model.adapting.spelling import BYTE_OF
-from pipeline.objectives.base import VERSION, special_ids
+from pipeline.objectives.base import special_ids
 
 CHOICE, TREATMENT, REPLACEMENT = range(3)
 # Scripts written without spaces: Thai and Lao, Burmese, Khmer, kana and Chinese characters.
@@ -24,13 +24,7 @@ class MaskedTokens:
 
     family = "mlm"
 
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        mask_rate: float = 0.15,
-        whole_word: bool = False,
-        version: int = VERSION,
-    ) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, mask_rate: float = 0.15, whole_word: bool = False) -> None:
         if tokenizer.mask_token_id is None:
             raise UserError(
                 "The corpus's tokenizer has no mask token, which the mlm objective needs. "
@@ -41,7 +35,7 @@ class MaskedTokens:
         self.special = special_ids(tokenizer)
         self.ordinary = np.setdiff1d(list(tokenizer.get_vocab().values()), self.special)
         self.is_special = np.isin(np.arange(max(self.special) + 2), self.special)  # the last stands for all later ids
-        self.word_starts = WordStarts(tokenizer, cuts_phrases=version > 1) if whole_word else None
+        self.word_starts = WordStarts(tokenizer) if whole_word else None
 
     def most_targets(self, block_size: int) -> int:
         return int(self._budget(np.array(block_size)))
@@ -99,7 +93,7 @@ class WordStarts:
     In a script without spaces that leaves whole phrases, which are cut wherever a token begins a character.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, cuts_phrases: bool = True) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise UserError("objective.whole_word needs a tokenizer backed by the tokenizers library. Turn it off.")
         description = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -111,7 +105,7 @@ class WordStarts:
         self.leaves_open = np.zeros_like(self.continues)
         self.is_unspaced = np.zeros_like(self.continues)
         for token, number in vocabulary.items():
-            self.is_unspaced[number] = cuts_phrases and _is_unspaced(token.removeprefix(prefix or "▁"), byte_level)
+            self.is_unspaced[number] = _is_unspaced(token.removeprefix(prefix or "▁"), byte_level)
             if prefix:
                 self.continues[number] = token.startswith(prefix)
                 self.leaves_open[number] = True

@@ -6,7 +6,6 @@ from transformers import PreTrainedTokenizerBase
 from data_prep.common.errors import UserError
 from pipeline.batch import Arrays
 from pipeline.data.hashing import lowest, uniform
-from pipeline.objectives.base import VERSION
 
 
 class SpanCorruption:
@@ -17,19 +16,13 @@ class SpanCorruption:
 
     family = "span"
 
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        mask_rate: float = 0.15,
-        mean_span: float = 3.0,
-        version: int = VERSION,
-    ) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, mask_rate: float = 0.15, mean_span: float = 3.0) -> None:
         if tokenizer.eos_token_id is None or tokenizer.pad_token_id is None:
             raise UserError("Span corruption needs a tokenizer with an end-of-sequence and a padding token.")
         self.rate = mask_rate
         self.mean_span = mean_span
         self.eos_id = tokenizer.eos_token_id
-        self.sentinels = _sentinels(tokenizer) if version > 1 else _numbered(tokenizer.get_vocab(), "")
+        self.sentinels = _sentinels(tokenizer)
 
     def collate(self, blocks: np.ndarray, keys: np.ndarray) -> Arrays:
         size = blocks.shape[1]

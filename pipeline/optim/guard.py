@@ -87,7 +87,7 @@ class Guard:
         self.state = GuardState(**state)
 
     def forget_losses(self, step: int) -> None:
-        """Take the weights of `step` as sound. A branch may have other data, and an older checkpoint has no record."""
+        """Take the weights of `step` as sound: a branch or a phase may have other data."""
         self.state = replace(self.state, sound_step=step, sound_losses=0, lowest_loss=None, bad_losses=0)
 
     def _judge_loss(self, step: int, loss: float, targets: int) -> None:

@@ -1,4 +1,4 @@
-"""Which documents a step read, worked out from the run's record. It needs the corpora, but not the model."""
+"""Which documents a step read, worked out from the run's stored state. It needs the corpora, but not the model."""
 
 from typing import Any
 
@@ -8,27 +8,24 @@ from data_prep.common.errors import UserError
 from pipeline.config import PretrainConfig
 from pipeline.config.phases import phase_configs
 from pipeline.data.blocks import BlockSource
+from pipeline.data.order import begun_before
 from pipeline.pretraining.corpora import fingerprints_in, open_corpora
-from pipeline.training.phases import begun_before
-from pipeline.training.resuming import Record
+from pipeline.runs.saved_run import SavedRun
 
 
-def documents_read(config: PretrainConfig, saved: dict[str, Any], step: int, with_text: bool) -> list[dict[str, Any]]:
+def documents_read(config: PretrainConfig, run: SavedRun, step: int, with_text: bool) -> list[dict[str, Any]]:
     """An entry for each piece of a document in each row of the batch."""
-    record = Record.from_json(saved)
-    if step > record.steps:
-        raise UserError(f"The run has {record.steps:,} steps, so there is no step {step:,}.")
-    if record.parent and step <= record.first_step:
-        raise UserError(
-            f"Step {step:,} was taken by the run that this one branched from: {record.parent['checkpoint']}."
-        )
-    stretch = begun_before(record.phases, step)[-1]
-    corpora = open_corpora([each.data for each in phase_configs(config)], {}, fingerprints_in(record.settings))
+    if step > run.steps:
+        raise UserError(f"The run has {run.steps:,} steps, so there is no step {step:,}.")
+    if run.parent and step <= run.first_step:
+        raise UserError(f"Step {step:,} was taken by the run that this one branched from: {run.parent.checkpoint}.")
+    stretch = begun_before(run.segments, step)[-1]
+    corpora = open_corpora([each.data for each in phase_configs(config)], {}, fingerprints_in(run.settings))
     names = {corpus.fingerprint: name for name, corpus in corpora.training.items()}
     if stretch.weights.keys() - names.keys():
         raise UserError("A corpus is not the one that the run read. Give its place with --data.path or --data.sources.")
     by_fingerprint = {key: corpora.training[names[key]] for key in stretch.weights}
-    source = BlockSource(by_fingerprint, names, stretch, stretch.block_size, record.settings["seed"], lambda _: {})
+    source = BlockSource(by_fingerprint, names, stretch, stretch.block_size, run.settings["seed"], lambda _: {})
     tokenizer = corpora.first.load_tokenizer() if with_text else None
 
     pieces = []

@@ -1,12 +1,13 @@
 """Pretraining as a task: corpora, an objective, and a model that fits both."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
@@ -18,7 +19,7 @@ from pipeline.config.loader import as_tree
 from pipeline.config.phases import phase_configs
 from pipeline.data.blocks import BlockSource, validation_rows
 from pipeline.data.hashing import HASH_VERSION
-from pipeline.data.order import Stretch
+from pipeline.data.order import Segment
 from pipeline.engines import Engine
 from pipeline.model import architecture as shape
 from pipeline.model.build import ModelSpec
@@ -27,47 +28,32 @@ from pipeline.monitor.evaluation import loss_metrics
 from pipeline.monitor.metrics import UserMetrics
 from pipeline.monitor.prompts import Prompts
 from pipeline.objectives import CheckedObjective, is_built_in, named_family
-from pipeline.objectives.base import MANY_UNKNOWN, VERSION, special_ids, unknown_id
-from pipeline.pretraining.corpora import Corpora, Mixture, fingerprints_in, open_corpora
+from pipeline.objectives.base import MANY_UNKNOWN, special_ids, unknown_id
+from pipeline.pretraining.corpora import Corpora, fingerprints_in, open_corpora
 from pipeline.pretraining.minimal_pairs import pair_sets
 from pipeline.runs.history import Row
-from pipeline.training.task import Task
+from pipeline.training.task import NEW_RUN, Earlier, Phase, Task
 
 LOOKED_AT_BLOCKS = 32
 NEAR_RANDOM = 0.9  # of the loss of a uniform guess
 
 
-def pretraining_task(
-    config: PretrainConfig,
-    saved_architecture: PreTrainedConfig | None = None,
-    earlier: dict[str, Any] | None = None,
-    is_resumed: bool = False,
-) -> Task:
-    """With the architecture of a checkpoint, model.name need not be within reach any more.
-
-    `earlier` are the recorded settings of the run that this one resumes or branches from.
-    """
+def pretraining_task(config: PretrainConfig, earlier: Earlier = NEW_RUN) -> Task:
     configs: list[PretrainConfig] = phase_configs(config)
-    began_with = fingerprints_in(earlier) if earlier and is_resumed else []
+    began_with = fingerprints_in(earlier.run.settings) if earlier.run and earlier.is_resumed else []
     corpora = open_corpora([each.data for each in configs], config.eval.sets, began_with)
     tokenizer = corpora.first.load_tokenizer()
     size = corpora.block_size
-    model, first_position = _model_for(config, corpora, tokenizer, saved_architecture, earlier or {})
+    model, first_position = _model_for(config, corpora, tokenizer, earlier)
     family = model.family
     Prompts(config.eval.prompts, model)  # what it refuses, it refuses before a job is queued
 
     isolate = config.data.isolate_documents
     if isolate and (family.is_encoder_decoder or config.model.attention.startswith("flash")):
         raise UserError("data.isolate_documents works with mlm or causal, and SDPA or eager attention. Turn it off.")
-    has_versions = is_built_in(config.objective) and (
-        family is SPAN or any(each.objective.whole_word for each in configs)
-    )
-    version = VERSION
-    if earlier and (family is SPAN or earlier["objective.whole_word"] or "data.masks" in earlier):
-        version = earlier.get("data.masks", 1)  # it keeps the masks that it began with
 
     def checked(objective: ObjectiveConfig) -> CheckedObjective:
-        return CheckedObjective(objective, family, tokenizer, first_position if isolate else None, version)
+        return CheckedObjective(objective, family, tokenizer, first_position if isolate else None)
 
     objectives = [checked(each.objective) for each in configs]
     training = objectives[0]
@@ -80,30 +66,33 @@ def pretraining_task(
     names = {corpus.fingerprint: name for name, corpus in corpora.training.items()}
     by_fingerprint = {corpus.fingerprint: corpus for corpus in corpora.training.values()}
 
-    def parts_of(mixture: Mixture, objective: CheckedObjective) -> dict[str, Any]:
-        """Those of the task that differ between phases."""
-        size = mixture.block_size
-        max_targets = max(objective.most_targets(size) or 0, evaluation.most_targets(size) or 0) or None
-        return {
-            "scoring": Scoring(family, max_targets, isolate, objective.loss, model.is_stock),
-            "shape": RowShape(size, size),
-            "source": lambda stretch: BlockSource(
-                by_fingerprint, names, stretch, size, config.seed, objective.collate_samples
-            ),
-            "weights": {corpora.training[name].fingerprint: weight for name, weight in mixture.weights.items()},
-            "block_size": size,
-        }
+    def make_source(size: int, objective: CheckedObjective, segment: Segment) -> BlockSource:
+        return BlockSource(by_fingerprint, names, segment, size, config.seed, objective.collate_samples)
 
-    first, *later = map(parts_of, corpora.mixtures, objectives)
-    if not earlier:
+    phases = []
+    for index, (mixture, objective) in enumerate(zip(corpora.mixtures, objectives, strict=True)):
+        length = mixture.block_size
+        max_targets = max(objective.most_targets(length) or 0, evaluation.most_targets(length) or 0) or None
+        phase = Phase(
+            config=configs[index],
+            scoring=Scoring(family, max_targets, isolate, objective.loss, model.is_stock),
+            shape=RowShape(length, length),
+            weights={corpora.training[name].fingerprint: weight for name, weight in mixture.weights.items()},
+            make_source=partial(make_source, length, objective),
+            block_size=length,
+            index=index,
+        )
+        phases.append(phase)
+    if not earlier.run:
         _check_unknown_tokens(corpora, tokenizer)
     unigram_loss = corpora.unigram_loss(special_ids(tokenizer) if family.is_framed else [])
 
-    def describe_data(source: BlockSource, steps: int) -> list[str]:
-        passes = source.passes_by(steps)
-        shares = {name: "" if later else f"{weight:.1%} of the tokens, " for name, weight in corpora.weights.items()}
-        lines = [f"{name}: {shares[name]}{count:,.2f} passes" for name, count in passes.items()]
-        return lines + ([f"unigram baseline {unigram_loss:.3f}"] if unigram_loss else [])
+    def announce(source: BlockSource, steps: int) -> None:
+        for name, count in source.passes_by(steps).items():
+            share = f"{corpora.weights[name]:.1%} of the tokens, " if len(phases) == 1 else ""
+            log.info(f"{name}: {share}{count:,.2f} passes")
+        if unigram_loss:
+            log.info(f"unigram baseline {unigram_loss:.3f}")
 
     def check_first_loss(loss: float | None) -> None:
         uniform = math.log(corpora.first.vocab_size)
@@ -118,15 +107,13 @@ def pretraining_task(
     identity: dict[str, Any] = {
         "data.path": None,
         "data.sources": [],
-        "data.fingerprints": first["weights"],
+        "data.fingerprints": phases[0].weights,
         "data.tokenizer": corpora.first.tokenizer_fingerprint,
         "data.block_size": size,
         "data.order": HASH_VERSION,
         "objective.name": name_of(training.code),
-        "phases": [_phase_identity(entry, own["weights"]) for entry, own in zip(config.phases, later, strict=True)],
+        "phases": [_phase_identity(entry, own.weights) for entry, own in zip(config.phases, phases[1:], strict=True)],
     }
-    if has_versions and version > 1:
-        identity["data.masks"] = version
     if isinstance(config.model, GivenModel):
         identity["model.object"] = type(config.model.module).__name__
     validation = [
@@ -138,39 +125,39 @@ def pretraining_task(
         )
         for name, held_out in corpora.validation_blocks().items()
     ]
-    task = Task(
+    validation_facts = _evaluated(corpora, validation)
+    pairs = pair_sets(config.eval.pairs, model, size, {*corpora.training, *corpora.watched})
+
+    # A first batch of each phase, so that what an objective refuses is refused before anything is written.
+    for phase, settings in zip(phases, configs, strict=True):
+        if phase.index or is_built_in(settings.objective):
+            rows = phase.make_source(Segment(LOOKED_AT_BLOCKS, phase.weights)).rows(1)
+            batch = rows.arrays(range(LOOKED_AT_BLOCKS))
+            if is_built_in(settings.objective) and family is MLM and not earlier.run:
+                _check_masked_share(batch, settings.objective, tokenizer)
+    return Task(
         model=model,
-        validation=[*validation, *pair_sets(config.eval.pairs, model, size, {*corpora.training, *corpora.watched})],
+        phases=phases,
+        validation=[*validation, *pairs],
         identity=identity,
-        facts={"unigram_loss": unigram_loss, "corpora": _facts(corpora), "validation": _evaluated(corpora, validation)},
-        describe_data=describe_data,
+        facts={"unigram_loss": unigram_loss, "corpora": _facts(corpora), "validation": validation_facts},
+        announce=announce,
         check_first_loss=check_first_loss,
-        **first,
     )
-    task.later = [replace(task, **own) for own in later]
-    for own, settings in zip(task.phases, configs, strict=True):
-        if own is not task or is_built_in(settings.objective):  # what it refuses, it refuses before anything is written
-            looked_at = own.source(Stretch(LOOKED_AT_BLOCKS, own.weights)).rows(1).arrays(range(LOOKED_AT_BLOCKS))
-            if is_built_in(settings.objective) and family is MLM and not earlier:
-                _check_masked_share(looked_at, settings.objective, tokenizer)
-    return task
 
 
 def _model_for(
-    config: PretrainConfig,
-    corpora: Corpora,
-    tokenizer: PreTrainedTokenizerBase,
-    saved: PreTrainedConfig | None,
-    earlier: dict[str, Any],
+    config: PretrainConfig, corpora: Corpora, tokenizer: PreTrainedTokenizerBase, earlier: Earlier
 ) -> tuple[ModelSpec, int]:
-    """The model for the run's longest blocks, and the number of its first position."""
+    """Describe the model for the run's longest blocks. Returns the number of its first position too."""
     longest = max(mixture.block_size for mixture in corpora.mixtures)
-    architecture = saved or shape.load_architecture(config.model)
-    # `auto` once chose span for BART, and a run goes on as it began.
-    named = named_family(config.objective) or (SPAN.name if earlier.get("objective.name") == SPAN.name else None)
+    architecture = earlier.architecture or shape.load_architecture(config.model)
+    named = named_family(config.objective)
+    if not named and earlier.run and earlier.run.settings["objective.name"] == SPAN.name:
+        named = SPAN.name  # `auto` may have chosen it for a model that would now denoise, and a run goes on as it began
     family = shape.family_of(architecture, config.model, named)
     model = ModelSpec(config.model, architecture, family, tokenizer, has_corpus_tokenizer=True)
-    if not saved:
+    if not earlier.architecture:
         shape.fit_to_corpus(architecture, family, config.model, tokenizer, longest)
     first_position = shape.first_position(shape.skeleton(architecture, family, config.model))
     shape.check_length(architecture, first_position, longest, "data.block_size")

@@ -11,6 +11,7 @@ import yaml
 from pipeline.config import PretrainConfig
 from pipeline.config.families import FAMILIES
 from pipeline.config.loader import dotted, leaves
+from pipeline.runs.saved_run import CheckpointState, SavedRun
 
 # What was trained, rather than how and where it ran.
 SHOWN = (
@@ -31,15 +32,16 @@ PATH_SETTINGS = {key for key, spec in leaves(PretrainConfig).items() if spec.met
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def model_card(state: dict[str, Any], averaged: Sequence[int] = ()) -> str:
-    """`state` is a checkpoint's: the last of the `averaged` steps. What an older release did not store is left out."""
-    record, monitor, setup, origin = (state.get(part, {}) for part in ("record", "monitor", "setup", "origin"))
-    settings = record.get("settings", {})
-    facts = {key: value for key, value in state.get("facts", {}).items() if key not in ("fingerprints", "validation")}
+def model_card(state: CheckpointState, averaged: Sequence[int] = ()) -> str:
+    """Write the card of a checkpoint, or of the mean of the `averaged` steps that end with it."""
+    run = state.run
+    settings = run.settings
+    origin = state.origin
+    facts = {key: value for key, value in run.facts.items() if key not in ("fingerprints", "validation")}
     header: dict[str, Any] = {"library_name": "transformers", "tags": ["blocktrain"]} | origin.get("metadata", {})
-    header["pipeline_tag"] = FAMILIES[state["family"]].hub_pipeline
+    header["pipeline_tag"] = FAMILIES[state.family].hub_pipeline
     base = None if settings.get("model.from_scratch") else settings.get("model.name")
-    if base and not record.get("model_fingerprint") and HUB_ID.fullmatch(base):
+    if base and not run.model_fingerprint and HUB_ID.fullmatch(base):
         header["base_model"] = base
         start = f"from {_code(base)}"
     elif base:
@@ -48,7 +50,7 @@ def model_card(state: dict[str, Any], averaged: Sequence[int] = ()) -> str:
         start = f"from a {_code(settings['model.object'])} object" if settings.get("model.object") else "from scratch"
 
     before = origin.get("evaluation", {})
-    results = {key: [before.get(key), value] for key, value in monitor.get("results", {}).items()}
+    results = {key: [before.get(key), value] for key, value in state.results.items()}
     headline = facts.pop("headline", "eval/loss")
     first, last = results.get(headline, [None, None])
     change = f"\n{_code(headline)} went from {_code(first)} before training to {_code(last)} after.\n"
@@ -62,16 +64,16 @@ def model_card(state: dict[str, Any], averaged: Sequence[int] = ()) -> str:
     )
     baseline = facts.pop("unigram_loss", None)
     corpora = {name: _corpus(corpus) for name, corpus in facts.pop("corpora", {}).items()}
-    chosen = {f"train.{key}": value for key, value in record.get("choices", {}).items()}
-    idle = NOT_SHOWN.get(state["family"], ["mask_rate", "mean_span", "whole_word"])
+    chosen = {"train.precision": run.choices.precision}
+    idle = NOT_SHOWN.get(state.family, ["mask_rate", "mean_span", "whole_word"])
     hidden = {f"objective.{key}" for key in idle} | (set() if "lora" in origin else {"model.lora.dropout"})
     shown = {key: value for key, value in dotted(settings | chosen) if key.startswith(SHOWN) and key not in hidden}
     licence = header.get("license_name") or header.get("license")
     return (
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---\n\n"
-        f"# {setup.get('architecture', 'Model')}\n\n"
-        f"Trained {start} with blocktrain: {state['step']:,} steps, {monitor.get('tokens', 0):,} tokens, "
-        f"objective {_code(state['family'])}. Load it with `from_pretrained`.\n"
+        f"# {run.setup['architecture']}\n\n"
+        f"Trained {start} with blocktrain: {state.step:,} steps, {state.monitor['tokens']:,} tokens, "
+        f"objective {_code(state.family)}. Load it with `from_pretrained`.\n"
         + (mean if averaged else "" if None in (first, last) else change)
         + (adapter if "lora" in origin else "")
         + (f"\nThe base model's licence is {_code(licence)}.\n" if licence else "")
@@ -80,15 +82,15 @@ def model_card(state: dict[str, Any], averaged: Sequence[int] = ()) -> str:
         + (f"\nGuessing each token by its frequency gives a loss of {_code(baseline)}.\n" if baseline else "")
         + _section("Data", corpora | facts)
         + _section("Settings", {key: _without_folders(key, value) for key, value in shown.items()})
-        + _table("Phases", ["After step", "What changes"], _phases(record))
-        + _section("Hardware and versions", setup)
+        + _table("Phases", ["After step", "What changes"], _phases(run))
+        + _section("Hardware and versions", run.setup)
     )
 
 
-def _phases(record: dict[str, Any]) -> dict[str, list[Any]]:
+def _phases(run: SavedRun) -> dict[str, list[Any]]:
     """The settings above are the first phase's. A corpus is named by its fingerprint."""
     changes = {}
-    for step, entry in zip(record.get("phase_starts", []), record.get("settings", {}).get("phases", []), strict=False):
+    for step, entry in zip(run.phase_starts, run.settings.get("phases", []), strict=True):
         settings = [f"{key} {_text(_without_folders(key, value))}" for key, value in dotted(entry) if key != "at"]
         changes[str(step)] = ["; ".join(settings)]
     return changes

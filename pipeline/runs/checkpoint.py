@@ -11,8 +11,9 @@ import xxhash
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
+from pipeline.runs.saved_run import CheckpointState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STATE = "state.json"
 UNTRANSFORMED_CONFIG = "untransformed_config.json"
@@ -47,21 +48,21 @@ class Checkpoint:
     path: Path
 
     @cached_property
-    def state(self) -> dict[str, Any]:
-        return json.loads((self.path / STATE).read_bytes())
+    def state(self) -> CheckpointState:
+        return CheckpointState.from_json(json.loads((self.path / STATE).read_bytes()), self.path.parent.parent)
 
     @property
     def step(self) -> int:
         match = re.fullmatch(r"step-(\d+)", self.path.name)
-        return int(match[1]) if match else self.state["step"]
+        return int(match[1]) if match else self.state.step
 
     @property
     def tensor_files(self) -> list[Path]:
         listed = json.loads((self.path / MANIFEST).read_bytes())["files"]
         return [self.path / name for name in listed if name.endswith(".safetensors")]
 
-    def lasting_files(self) -> dict[str, bytes]:
-        """Those that are the same in every checkpoint of the run: the tokenizer's, the model's code, the companions."""
+    def constant_files(self) -> dict[str, bytes]:
+        """Read the files that all the run's checkpoints share: the tokenizer's, the model's code, the companions."""
         listed = json.loads((self.path / MANIFEST).read_bytes())["files"].keys()
         present = {file.relative_to(self.path).as_posix() for file in self.path.rglob("*")}
         names = (listed & present) - {STATE, "config.json", GENERATION_CONFIG}
@@ -105,19 +106,6 @@ def newest_usable(run: Path) -> Checkpoint:
     raise UserError(f"{run} has no usable checkpoint. Restore one from a backup, or start a run with another out.")
 
 
-def find_checkpoint(place: Path, step: int | None = None, best: bool = False) -> Checkpoint:
-    """`place` is a checkpoint or a run folder."""
-    if (place / MANIFEST).exists() and (place / STATE).exists() and step is None and not best:
-        return Checkpoint(place).verified()
-    if not (kept := {checkpoint.step: checkpoint for checkpoint in checkpoints_in(place)}):
-        raise UserError(f"{place} is neither a checkpoint nor a run folder with checkpoints.")
-    if best and (step := newest_usable(place).state["best"]["step"]) is None:
-        raise UserError(f"{place} has no best checkpoint, because it has not been evaluated since it began training.")
-    if step is not None and step not in kept:
-        raise UserError(f"{place} has no checkpoint of step {step}. It has {', '.join(map(str, kept))}.")
-    return newest_usable(place) if step is None else kept[step].verified()
-
-
 def checkpoints_to_average(last: Checkpoint, count: int) -> list[Checkpoint]:
     """The `count` kept ones that end with `last`, oldest first. One that is not among the run's latest is named."""
     run = last.path.parent.parent
@@ -129,18 +117,18 @@ def checkpoints_to_average(last: Checkpoint, count: int) -> list[Checkpoint]:
             f"--average {count} needs {count} checkpoints up to step {last.step}, and only those of these steps are "
             f"kept: {steps}. Average fewer, or train with checkpoint.keep={count}."
         )
-    record = last.state["record"]
-    latest = kept[-record["settings"]["checkpoint.keep"] :]
+    saved = last.state.run
+    latest = kept[-saved.settings["checkpoint.keep"] :]
     for checkpoint in chosen[:-1]:
         step = checkpoint.verified().step
-        if checkpoint.state["record"]["run_id"] != record["run_id"]:
+        if checkpoint.state.run.run_id != saved.run_id:
             raise UserError(
                 f"{checkpoint.path} is of another run than step {last.step}. Move it away, or average fewer."
             )
-        if step == (record["parent"] or {}).get("step"):
+        if saved.parent and step == saved.parent.step:
             log.warning(f"step {step} is where this branch began, so the average includes its parent's weights.")
         elif checkpoint not in latest:
-            is_best = any(each.state["best"]["step"] == step for each in latest if not each.damage(tensors=False))
+            is_best = any(each.state.best_step == step for each in latest if not each.damage(tensors=False))
             why = "as the best" if is_best else "by a pin or as a fallback"
             log.warning(
                 f"the average includes step {step}, which is not among the last {len(latest)} "

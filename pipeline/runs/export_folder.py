@@ -4,7 +4,6 @@ A hidden list beside the folder tells our files from theirs. Nothing else is eve
 """
 
 import json
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,16 +16,11 @@ from safetensors import SafetensorError, safe_open
 from data_prep.common import durable
 from data_prep.common.notices import log
 from pipeline.runs.checkpoint import describe_file
+from pipeline.runs.upgrade import UNLISTED_CARD
 
 CARD = "README.md"
 NEW_CARD = "README.new.md"
 WEIGHT_INDEX = "model.safetensors.index.json"
-# Exports of version 0.1 have no list. This is the form of their card, as long as nobody has added to it.
-UNLISTED_CARD = re.compile(
-    rb"---\n((base_model|library_name|pipeline_tag): \S+\n|tags:\n- blocktrain\n)+---\n\n# \w+\n\n"
-    rb"Trained [^\n]* Load it with `from_pretrained`\.\n"
-    rb"(\n## (Results|Data|Settings|Hardware and versions)\n\n\| \| \|\n\|---\|---\|\n(\| `[^`]*` \| `[^`]*` \|\n)+)*"
-)
 
 
 @contextmanager

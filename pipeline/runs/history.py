@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.common.durable import write_text, writing
+from pipeline.runs.saved_run import RunStatus
 from pipeline.system.notices import figure
 
 Row = dict[str, Any]
@@ -70,16 +71,16 @@ def finite(row: Row) -> Row:
     return {key: value if value is None or math.isfinite(value) else None for key, value in row.items()}
 
 
-def before_and_after(status: dict[str, Any], rows: list[Row]) -> dict[str, tuple[float | None, float]]:
+def before_and_after(status: RunStatus, rows: list[Row]) -> dict[str, tuple[float | None, float]]:
     """The main metrics at step 0 and of the exported model or, until there is one, at the latest evaluation.
 
-    `status` is run.json. The metric that says most comes first.
+    The metric that says most comes first.
     """
-    after = finite((status.get("state") == "finished" and status.get("results")) or latest(rows))
+    after = finite(status.results or latest(rows))
     before = rows[0] if rows and rows[0]["step"] == 0 else {}
     if before.get("eval/tokens") not in (None, after.get("eval/tokens")):  # a resume has changed what is evaluated
         before = {}
-    headline = status.get("facts", {}).get("headline")
+    headline = status.run.facts.get("headline")
     measures = [headline.rpartition("/")[2]] if headline else []
     keys = [f"eval/{measure}" for measure in (*measures, "loss", "perplexity", "accuracy")]
     for name in dict.fromkeys(filter(None, map(set_of, after))):

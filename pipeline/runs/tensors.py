@@ -46,8 +46,6 @@ def write_pieces(path: Path, pieces: dict[str, Piece]) -> None:
     seen: set[int] = set()
     tensors = {}
     for name, piece in pieces.items():
-        if piece.data.is_floating_point() and not piece.data.sum(dtype=torch.float32).isfinite():
-            raise UserError(f"{name} is not finite, so this state is not saved. Earlier checkpoints are unharmed.")
         # safetensors refuses two names for the same memory.
         tensors[name] = piece.data.clone() if piece.data.data_ptr() in seen else piece.data
         seen.add(piece.data.data_ptr())

@@ -21,7 +21,7 @@ class ExportedWeights:
         self.dtype = dtype
         self.last = checkpoints[-1]
         self.readers = [TensorReader(each.tensor_files, is_mapped=False) for each in checkpoints]
-        self.lora = self.last.state.get("origin", {}).get("lora")
+        self.lora = self.last.state.origin.get("lora", {})
         shapes = {key: shape for key, shape in self.readers[-1].shapes.items() if key.startswith(WEIGHTS)}
         # The largest first, while little else is held beside its working copies.
         keys = sorted(shapes, key=lambda key: -prod(shapes[key]))

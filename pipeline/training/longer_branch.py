@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from data_prep.common.errors import UserError
 from pipeline.model.architecture import first_position, position_limit, skeleton
 from pipeline.model.build import ModelSpec
-from pipeline.training.saver import Carried
+from pipeline.training.exportable import Passthrough
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 
@@ -29,13 +29,13 @@ def check_parent_can_lengthen(spec: ModelSpec, parent: PreTrainedConfig) -> None
         )
 
 
-def lengthen_as_asked(model: PreTrainedModel, carried: Carried, spec: ModelSpec) -> None:
+def lengthen_as_asked(model: PreTrainedModel, passthrough: Passthrough, spec: ModelSpec) -> None:
     """`model` is the parent's. The branch's own checkpoints and exports then say the new length."""
     if spec.is_stock and _is_longer(spec, model.config):
         model.config.max_position_embeddings = spec.architecture.max_position_embeddings
-        settings = json.loads(carried.files[TOKENIZER_CONFIG])
+        settings = json.loads(passthrough.files[TOKENIZER_CONFIG])
         settings["model_max_length"] = model.config.max_position_embeddings - first_position(model)
-        carried.files[TOKENIZER_CONFIG] = json.dumps(settings, indent=2).encode()
+        passthrough.files[TOKENIZER_CONFIG] = json.dumps(settings, indent=2).encode()
 
 
 def _is_longer(spec: ModelSpec, parent: PreTrainedConfig) -> bool:

@@ -11,18 +11,18 @@ import torch
 from transformers import PreTrainedModel
 
 from data_prep.common.errors import OutOfMemoryError, lacks_memory
+from data_prep.common.notices import log
 from pipeline.batch import Arrays, Tensors
 from pipeline.config import OptimConfig
 from pipeline.config.settled import Execution
 from pipeline.data.batches import evened
-from pipeline.data.order import Stretch
 from pipeline.launch.processes import Processes
 from pipeline.model.architecture import layer_configs
 from pipeline.model.fast.attention import needs_mask, uses_flex
 from pipeline.model.scorer import Scorer
 from pipeline.system.hardware import autocast, free_memory
 from pipeline.system.parameters import embedding_weights, full_size, parameter_count, transformer_blocks
-from pipeline.training.task import Task
+from pipeline.training.task import Phase, Task
 
 TRIAL_HEADROOM = 0.1
 ESTIMATE_HEADROOM = 0.2
@@ -44,6 +44,10 @@ class Memory:
     """Whether the user's metrics may read the logits, which the fast head does not make."""
     room: int | None = None
     """The free bytes of a device that is not here."""
+
+    @property
+    def phase(self) -> Phase:
+        return self.task.phases[self.execution.phase]
 
     def state_bytes(self) -> int:
         """Weights, gradients and optimizer state. A frozen weight has neither of the last two."""
@@ -84,12 +88,12 @@ class Memory:
     def row_bytes(self) -> int:
         """A generous estimate of what one row needs for its forward and backward pass."""
         config = layer_configs(self.model.config)[0]
-        length = self.task.shape.longest
+        length = self.phase.shape.longest
         speedups = self.execution.speedups
         width = 4 if self.execution.precision == "fp32" else 3
         layers = max(1, len(transformer_blocks(self.model)), getattr(config, "num_hidden_layers", 0))
         scores = 3 * getattr(config, "num_attention_heads", 0) * length if self._keeps_attention_scores else 0
-        is_dense = needs_mask(config, self.task.scoring.isolate_documents, length) and not uses_flex(config)
+        is_dense = needs_mask(config, self.phase.scoring.isolate_documents, length) and not uses_flex(config)
         mask = length if is_dense else 0  # each layer keeps its own copy, as numbers
         layer = length * width * (28 * config.hidden_size + scores + mask)
         kept = layer + layers * length * config.hidden_size * 4 if speedups.gradient_checkpointing else layers * layer
@@ -107,17 +111,17 @@ class Memory:
         copies = 1 if self.execution.strategy.shards_weights else self.processes.local_count  # are already there
         return (free + copies * 4 * parameter_count(self.model)) // self.processes.local_count
 
-    def crowding_warning(self) -> str | None:
+    def warn_if_crowded(self) -> None:
         if self.execution.strategy.name != "ddp" or self.state_bytes() < 0.9 * self.free_bytes():
-            return None
+            return
         mend = "Set train.strategy=fsdp to split them among the processes."
         if self.processes.count == 1:
             mend = (
                 "Use several GPUs with train.strategy=fsdp, or optim.name=adamw_8bit, or train.strategy=deepspeed with "
                 "train.deepspeed.offload=true."
             )
-        return (
-            "Warning: the model is unlikely to fit. Weights, gradients and optimizer state need "
+        log.warning(
+            "the model is unlikely to fit. Weights, gradients and optimizer state need "
             f"{self.state_bytes() / 1e9:,.1f} GB in each process, of {self.free_bytes() / 1e9:,.1f} GB free. {mend}"
         )
 
@@ -128,7 +132,7 @@ class Memory:
         rows = min(self.processes.gather(self._rows_by_trial() if by_trial else self.rows_by_estimate()))
         if rows < 1 and self.trains:
             raise OutOfMemoryError(
-                f"Not even one block of {self.task.shape.longest} tokens fits in memory beside the model's "
+                f"Not even one block of {self.phase.shape.longest} tokens fits in memory beside the model's "
                 f"{parameter_count(self.model) / 1e6:,.1f}M parameters and their training state. "
                 + remedies(self.execution, self.optim)
                 + ("" if by_trial else "\nThis is an estimate: to try all the same, set train.micro_batch_size=1.")
@@ -155,7 +159,7 @@ class Memory:
     def rows_by_estimate(self) -> int:
         rows = int(((1 - ESTIMATE_HEADROOM) * self.free_bytes() - self.state_bytes()) // self.row_bytes())
         on_cpu = self.processes.device.type == "cpu"
-        return min(rows, max(1, CPU_TOKENS // self.task.shape.usual)) if on_cpu else rows
+        return min(rows, max(1, CPU_TOKENS // self.phase.shape.usual)) if on_cpu else rows
 
     def _rows_by_trial(self) -> int:
         batch_size = self.execution.batch_size
@@ -192,7 +196,7 @@ class Memory:
         device = self.processes.device
         torch.get_device_module(device).empty_cache()  # the last try's blocks are of other sizes
         speedups = replace(self.execution.speedups, compile=False)  # it takes minutes a shape, and no more memory
-        scorer = Scorer(self.model, self.task.scoring, speedups, self.execution.precision).to(device)
+        scorer = Scorer(self.model, self.phase.scoring, speedups, self.execution.precision).to(device)
         reserved = self._optimizer_bytes + self._bucket_bytes + headroom
         ballast = torch.empty(reserved, dtype=torch.uint8, device=device)
 
@@ -211,8 +215,8 @@ class Memory:
         del ballast
 
     def _widest_row(self) -> Arrays:
-        shape = self.task.shape
-        arrays = self.task.source(Stretch(self.execution.batch_size, self.task.weights)).rows(1).arrays([0])
+        shape = self.phase.shape
+        arrays = self.phase.source.rows(1).arrays([0])
         for name, array in arrays.items():
             if shape.varies and array.ndim == 2 and array.dtype.kind == "i":
                 is_target = shape.target and name.startswith(("labels", "decoder_"))

@@ -3,19 +3,17 @@
 import json
 import shutil
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from data_prep.common import durable
-from pipeline.batch import Tensors
 from pipeline.config import CheckpointConfig
 from pipeline.engines import Engine
+from pipeline.optim.guard import DivergedError
 from pipeline.runs.checkpoint import (
     GENERATION_CONFIG,
     MANIFEST,
@@ -25,71 +23,56 @@ from pipeline.runs.checkpoint import (
     describe_file,
     manifest_for,
 )
+from pipeline.runs.export import write_files
 from pipeline.runs.folder import RunFolder
+from pipeline.runs.saved_run import CheckpointState
 from pipeline.runs.tensors import CARRIED, Piece, on_host, write_pieces
 from pipeline.system.hardware import free_memory
 from pipeline.system.parameters import parameter_count
+from pipeline.training.exportable import Passthrough
 
 SLOW_DISK_BYTES_PER_S = 1e8
 
 
-@dataclass
-class Carried:
-    """What each checkpoint hands on unchanged, so that neither a resume nor an export needs model.name."""
-
-    files: dict[str, bytes]
-    tensors: Tensors
-    origin: dict[str, Any]
-    """For the model card: the base model's `metadata`, and the `evaluation` before step 1."""
-
-
-def write_files(files: dict[str, bytes], folder: Path) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-
-
 class Saver:
-    def __init__(
-        self,
-        config: CheckpointConfig,
-        folder: RunFolder,
-        engine: Engine,
-        carried: Carried,
-        state: Callable[[], Any],
-    ) -> None:
+    def __init__(self, config: CheckpointConfig, folder: RunFolder, engine: Engine, passthrough: Passthrough) -> None:
         self.config = config
         self.folder = folder
         self.engine = engine
-        self.carried = carried
-        self.state = state
+        self.passthrough = passthrough
         self.processes = engine.processes
         self.group = engine.processes.new_host_group()
         self.seconds = 12 * parameter_count(engine.model) / SLOW_DISK_BYTES_PER_S  # until a save is measured
         self._last_save = time.monotonic()
         self._writing: Future[None] | None = None
+        self._fallback: int | None = None  # the step of a checkpoint to keep until a later one has proved sound
 
     def is_due(self, step: int) -> bool:
-        """By the clock or by a pin. Also brings up the error of a failed background write."""
+        """Tell whether the clock or a pin asks for a save. Also raises the error of a failed background write."""
         if self._writing and self._writing.done():
             self.wait()
         waited = (time.monotonic() - self._last_save) / 60
         return step in self.config.pin or waited >= (self.config.minutes or float("inf"))
 
-    def save(self, step: int) -> None:
+    def save(self, state: CheckpointState, sound_step: int | None = None) -> None:
+        """Write a checkpoint. With a `sound_step`, the newest one up to that step is kept to fall back on."""
         self.wait()
+        self._fallback = None
+        if sound_step is not None and self.processes.is_main:
+            good = self.folder.newest_up_to(sound_step)
+            self._fallback = good.step if good else None
         self._last_save = time.monotonic()
         pieces = self.engine.pieces()
         if self.processes.is_main:
-            pieces |= {CARRIED + name: Piece.whole(tensor) for name, tensor in self.carried.tensors.items()}
-        state = json.dumps({"step": step, "origin": self.carried.origin} | self.state(), indent=1)
+            pieces |= {CARRIED + name: Piece.whole(tensor) for name, tensor in self.passthrough.tensors.items()}
+        state_json = json.dumps(state.to_json(), indent=1)
         copy_bytes = self.processes.local_count * sum(piece.data.nbytes for piece in pieces.values())
         (cramped,) = self.processes.sum([2 * copy_bytes > free_memory(torch.device("cpu"))])
         background = self.config.background and not cramped
         # A new thread each time: one that lingered would keep its OpenMP team, and OpenMP slows every
         # operation in the process while it has more threads than cores.
         writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._writing = writer.submit(self._write, step, on_host(pieces, copy=background), state)
+        self._writing = writer.submit(self._write, state.step, on_host(pieces, copy=background), state_json)
         writer.shutdown(wait=False)
         if not background:
             self.wait()
@@ -100,7 +83,18 @@ class Saver:
         if writing:
             writing.result()
 
+    def release_fallback(self, sound_step: int) -> None:
+        """Let the fallback go once the latest checkpoint has proved sound."""
+        if self._fallback is not None and self._fallback < self.folder.status.saved_step <= sound_step:
+            self.wait()  # it has committed, so this is brief
+            self._fallback = None
+            with durable.writing(self.folder.path):
+                self._prune()
+
     def _write(self, step: int, pieces: dict[str, Piece], state: str) -> None:
+        own = next((name for name, piece in pieces.items() if not _is_finite(piece.data)), None)
+        for name in filter(None, self.processes.gather(own, self.group)):
+            raise DivergedError(f"{name} is not finite, so this state is not saved. Earlier checkpoints are unharmed.")
         path = self.folder.path / "checkpoints" / checkpoint_name(step)
         draft = durable.unfinished(path)
 
@@ -131,22 +125,26 @@ class Saver:
             model.config.save_pretrained(draft)
             if model.can_generate():
                 model.generation_config.to_json_file(draft / GENERATION_CONFIG)
-            write_files(self.carried.files, draft)
+            write_files(self.passthrough.files, draft)
             small = [file for file in draft.rglob("*") if file.is_file() and file.name not in files]
             files |= {str(file.relative_to(draft)): describe_file(file) for file in small}
             (draft / MANIFEST).write_text(json.dumps(manifest_for(files), indent=1))
             self.folder.before_commit()
             durable.commit(path)
             self.folder.update(saved_step=step)
-            self.prune()
+            self._prune()
 
-    def prune(self) -> None:
+    def _prune(self) -> None:
         checkpoints = checkpoints_in(self.folder.path)
-        kept = {*self.folder.status["pinned"], self.folder.fallback}
+        kept = {*self.folder.status.pinned, self._fallback}
         for checkpoint in checkpoints[-self.config.keep :]:
             kept.add(checkpoint.step)
             with suppress(OSError, ValueError, KeyError):  # a damaged one names no best
-                kept.add(checkpoint.state["best"]["step"])  # still needed if the run falls back to this one
+                kept.add(checkpoint.state.best_step)  # still needed if the run falls back to this one
         for checkpoint in checkpoints:
             if checkpoint.step not in kept:
                 durable.remove(checkpoint.path)
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return not tensor.is_floating_point() or bool(tensor.sum(dtype=torch.float32).isfinite())

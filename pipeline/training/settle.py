@@ -6,15 +6,14 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from data_prep.common.errors import UserError
-from data_prep.common.notices import log
-from pipeline.config import BEST_MODES, EvalConfig, PretrainConfig, RunConfig, TrainConfig
-from pipeline.config.phases import phase_configs
+from pipeline.config import BEST_MODES, EvalConfig, RunConfig, TrainConfig
 from pipeline.config.settled import Execution, Goal, Strategy
 from pipeline.data.batches import evened
 from pipeline.engines.deepspeed_settings import settle_zero
 from pipeline.launch.processes import Processes
 from pipeline.model.architecture import layer_configs
 from pipeline.model.fast.kernels import choose_kernels
+from pipeline.runs.saved_run import Choices
 from pipeline.system.hardware import (
     choose_attention_kernel,
     choose_precision,
@@ -25,7 +24,7 @@ from pipeline.system.hardware import (
 )
 from pipeline.training.memory import Memory
 from pipeline.training.speedups import checked_conditions, first_reason, settle_flex, settle_speedups
-from pipeline.training.task import Task
+from pipeline.training.task import Phase, Task
 
 
 def settle_strategy(asked: TrainConfig) -> Strategy:
@@ -42,91 +41,80 @@ def settle_goal(asked: EvalConfig) -> Goal:
 
 
 def settle_execution(
-    config: RunConfig,
-    strategy: Strategy,
-    saved: dict[str, Any],
-    model: PreTrainedModel,
     task: Task,
+    phases: list[Phase],
+    strategy: Strategy,
+    saved: Choices,
+    model: PreTrainedModel,
     steps: int,
     processes: Processes,
-) -> Execution:
-    """`saved` is what an earlier start of this run chose, and `steps` how many are left."""
+) -> tuple[Execution, list[Phase]]:
+    """Decide how the first phase's steps are computed, and each phase's micro-batch size.
+
+    `saved` is what an earlier start of this run chose, and `steps` how many are left. With none, it only evaluates.
+    """
+    config = task.config
     asked = config.train
     if asked.compile == "cuda_graphs" and (processes.device.type, strategy.name) != ("cuda", "ddp"):
         raise UserError("train.compile=cuda_graphs needs a CUDA device and train.strategy=ddp. Set train.compile=true.")
-    wish = saved.get("precision") if asked.precision == "auto" else asked.precision
+    wish = saved.precision if asked.precision == "auto" else asked.precision
     is_mixed = len(set(processes.gather(has_native_bf16(processes.device)))) > 1
     if is_mixed and (wish is None or config.optim.name == "muon"):  # each process would choose its own number type
         raise UserError("Only some of these devices have bf16. Set train.precision=fp16 or fp32, and do not use Muon.")
-    precision = choose_precision(wish, processes.device, task.scoring.family.overflows_fp16)
+    precision = choose_precision(wish, processes.device, task.model.family.overflows_fp16)
     if precision == "fp32" and "flash" in str(model.config._attn_implementation):
         raise UserError("Flash attention cannot run in fp32. Set model.attention=auto, or train.precision=bf16.")
-    widest = task.widest if steps > 0 else task
+    if not steps:
+        phases = phases[:1]
+    widest = max(phases, key=lambda phase: phase.shape.longest)
     choose_attention_kernel(processes.device, precision, widest.shape.longest)
     choose_kernels(layer_configs(model.config), processes.device, precision)
 
     # By the first process alone, since the others' weights may be hollow.
     no_compiler = first_reason(processes, missing_compiler(processes.device))
     speedups = processes.on_main(
-        lambda: settle_speedups(config, saved, model, widest, steps, processes, precision, no_compiler)
+        lambda: settle_speedups(task, widest, saved, model, steps, processes, precision, no_compiler)
     )
-    configs = phase_configs(config) if steps > 0 else [config]
-    first = Execution(asked.batch_size, 1, precision, speedups, strategy, tuple(each.optim.groups for each in configs))
+    groups = tuple(phase.config.optim.groups for phase in phases)
+    first = Execution(asked.batch_size, 1, precision, speedups, strategy, groups)
     if config.model.attention == "auto" and steps > 0:
-        settle_flex(model, widest, first, processes)
+        settle_flex(model, task, widest, first, processes)
 
     has_metrics = bool(config.eval.metrics or config.log.metrics)
-    is_same_layout = saved.get("layout") == _layout(asked, first, processes)
-    may_have_less_room = _may_have_less_room(saved.get("fitted"), _fitted(first, processes))
-    saved_sizes: list[int] = [saved.get("micro_batch_size", 1), *saved.get("later_micro_batch_sizes", [])]
+    may_have_less_room = _may_have_less_room(saved.fitted, _fitted(first, processes))
+    saved_sizes = {}
+    if saved.layout == _layout(asked, first, processes):
+        saved_sizes = dict(enumerate([saved.micro_batch_size, *saved.later_micro_batch_sizes]))
     executions = []
-    for phase, (settings, own) in enumerate(zip(configs, task.phases, strict=False)):
-        execution = replace(first, batch_size=settings.train.batch_size, phase=phase)
-        choose_attention_kernel(processes.device, precision, own.shape.longest)
-        memory = Memory(model, own, execution, config.optim, processes, trains=steps > 0, has_metrics=has_metrics)
-        if settings.train.micro_batch_size != "auto":
-            size = settings.train.micro_batch_size
-        elif not is_same_layout or phase >= len(saved_sizes):
-            size = memory.rows_that_fit()
-        else:
-            size = min(saved_sizes[phase], memory.rows_that_fit()) if may_have_less_room else saved_sizes[phase]
-        executions.append(replace(execution, micro_batch_size=evened(size, execution.batch_size, processes.count)))
-    choose_attention_kernel(processes.device, precision, task.shape.longest)
+    for phase in phases:
+        execution = replace(first, batch_size=phase.batch_size, phase=phase.index)
+        choose_attention_kernel(processes.device, precision, phase.shape.longest)
+        memory = Memory(model, task, execution, config.optim, processes, trains=steps > 0, has_metrics=has_metrics)
+        size = phase.config.train.micro_batch_size
+        if size == "auto":
+            size = saved_sizes.get(phase.index) or memory.rows_that_fit()
+            if phase.index in saved_sizes and may_have_less_room:
+                size = min(size, memory.rows_that_fit())
+        executions.append(replace(execution, micro_batch_size=evened(size, phase.batch_size, processes.count)))
+    choose_attention_kernel(processes.device, precision, phases[0].shape.longest)
     reset_peak_memory(processes.device)  # the search's peak is not the run's
-    if warning := memory.crowding_warning():
-        log.info(warning)
-    return replace(executions[0], later=tuple(executions[1:]))
+    memory.warn_if_crowded()
+    phases = [replace(phase, micro_batch_size=executions[phase.index].micro_batch_size) for phase in phases]
+    return replace(executions[0], later=tuple(executions[1:])), phases
 
 
-def with_choices(config: RunConfig, execution: Execution) -> RunConfig:
-    """The config with what `auto` chose."""
-    config = replace(config, train=replace(config.train, **choices_of(execution)))
-    if not isinstance(config, PretrainConfig) or not execution.later:
-        return config
-    sizes = [{"train.micro_batch_size": each.micro_batch_size} for each in execution.later]
-    return replace(config, phases=[entry | size for entry, size in zip(config.phases, sizes, strict=True)])
-
-
-def choices_of(execution: Execution) -> dict[str, Any]:
-    """What `auto` may have chosen, by the names of the train section."""
-    return {
-        "precision": execution.precision,
-        "compile": execution.speedups.compile,
-        "fast_head": execution.speedups.fast_head,
-        "micro_batch_size": execution.micro_batch_size,
-    }
-
-
-def choices_to_save(config: RunConfig, execution: Execution, processes: Processes) -> dict[str, Any]:
-    conditions = {
-        "layout": _layout(config.train, execution, processes),
-        "fitted": _fitted(execution, processes),
-        "checked": processes.on_main(
-            lambda: checked_conditions(config, execution.speedups, execution.precision, processes)
-        ),
-    }
-    later = {"later_micro_batch_sizes": [each.micro_batch_size for each in execution.later]} if execution.later else {}
-    return choices_of(execution) | later | conditions
+def choices_to_save(config: RunConfig, execution: Execution, phases: list[Phase], processes: Processes) -> Choices:
+    speedups = execution.speedups
+    return Choices(
+        precision=execution.precision,
+        compile=speedups.compile,
+        fast_head=speedups.fast_head,
+        micro_batch_size=phases[0].micro_batch_size,
+        later_micro_batch_sizes=[phase.micro_batch_size for phase in phases[1:]],
+        layout=_layout(config.train, execution, processes),
+        fitted=_fitted(execution, processes),
+        checked=processes.on_main(lambda: checked_conditions(config, speedups, execution.precision, processes)),
+    )
 
 
 def _fitted(execution: Execution, processes: Processes) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from pipeline.launch.processes import Processes
 from pipeline.model.fast.attention import BLOCK, needs_mask, use_flex
 from pipeline.model.fast.flex_check import flex_obstacle
 from pipeline.model.fast.self_check import DIFFERS, SelfCheck, head_obstacle
+from pipeline.runs.saved_run import Choices
 from pipeline.system.hardware import (
     device_name,
     missing_compiler,
@@ -21,7 +22,7 @@ from pipeline.system.hardware import (
     versions,
 )
 from pipeline.system.parameters import parameter_count
-from pipeline.training.task import Task
+from pipeline.training.task import Phase, Task
 
 COMPILE_REPAYS_AFTER_S = 300
 NO_FLEX_BACKWARD = {"cpu", "mps"}
@@ -41,16 +42,16 @@ def first_reason(processes: Processes, own: str | None) -> str | None:
     return next(filter(None, processes.gather(own)), None)
 
 
-def settle_flex(model: PreTrainedModel, task: Task, execution: Execution, processes: Processes) -> None:
+def settle_flex(model: PreTrainedModel, task: Task, phase: Phase, execution: Execution, processes: Processes) -> None:
     """Flex attention in place of a dense mask."""
     device = processes.device
-    length = task.shape.longest
-    has_blocks_to_skip = length > BLOCK and needs_mask(model.config, task.scoring.isolate_documents, length)
-    if device.type in NO_FLEX_BACKWARD or not has_blocks_to_skip or task.shape.varies or task.scoring.own_loss:
+    length = phase.shape.longest
+    has_blocks_to_skip = length > BLOCK and needs_mask(model.config, phase.scoring.isolate_documents, length)
+    if device.type in NO_FLEX_BACKWARD or not has_blocks_to_skip or phase.shape.varies or phase.scoring.own_loss:
         return
     # The check's small model knows nothing of what the user's code has done.
     reason = missing_compiler(device) if task.model.is_stock else "your own code builds or changes the model"
-    reason = reason or flex_obstacle(model, task.scoring, execution.speedups, execution.precision, device, length)
+    reason = reason or flex_obstacle(model, phase.scoring, execution.speedups, execution.precision, device, length)
     release_memory()  # or the micro-batch would be sized without what the check has used
     if reason := first_reason(processes, reason):
         log.info(f"Attention has a dense mask, since flex attention is off: {reason}.")
@@ -78,18 +79,19 @@ def _check_model(check: SelfCheck, trains: bool, is_conclusive: bool) -> None:
 
 
 def settle_speedups(
-    config: RunConfig,
-    saved: dict[str, Any],
-    model: PreTrainedModel,
     task: Task,
+    phase: Phase,
+    saved: Choices,
+    model: PreTrainedModel,
     steps: int,
     processes: Processes,
     precision: Precision,
     no_compiler: str | None,
 ) -> Speedups:
+    config = task.config
     asked = config.train
-    scoring = task.scoring
-    check = SelfCheck(model, scoring, task.shape.longest)
+    scoring = phase.scoring
+    check = SelfCheck(model, scoring, phase.shape.longest)
     # On the host, a failure proves nothing if the kernels need the GPU or the user's objective gives further inputs.
     has_own_objective = task.identity.get("objective.name", scoring.family.name) != scoring.family.name
     _check_model(check, trains=steps > 0, is_conclusive=processes.device.type == "cpu" and not has_own_objective)
@@ -98,7 +100,11 @@ def settle_speedups(
 
     def decide(key: str, is_worthwhile: bool, obstacle: Callable[[], str | None]) -> bool:
         wish = getattr(asked, key)
-        if not (saved.get(key, is_worthwhile) if wish == "auto" else wish):
+        is_wanted = wish
+        if wish == "auto":
+            chosen = getattr(saved, key, None)
+            is_wanted = is_worthwhile if chosen is None else chosen
+        if not is_wanted:
             return False
         reason = obstacle()
         if reason and wish != "auto":
@@ -109,7 +115,7 @@ def settle_speedups(
 
     def differs(speedups: Speedups) -> str | None:
         # The run has passed this check, and a resume should not wait for its model to be compiled again.
-        if speedups.compile and saved.get("checked") == checked_conditions(config, speedups, precision, processes):
+        if speedups.compile and saved.checked == checked_conditions(config, speedups, precision, processes):
             return None
         return check.speedups(speedups, processes.device, precision)
 
@@ -126,7 +132,7 @@ def settle_speedups(
     checkpointing = decide("gradient_checkpointing", False, lambda: differs(Speedups(fast_head, True)))
     compiled = Speedups(fast_head, checkpointing, True if asked.compile == "auto" else asked.compile)
 
-    flops = 6 * parameter_count(model) * task.shape.usual * asked.batch_size * steps / processes.count
+    flops = 6 * parameter_count(model) * phase.shape.usual * asked.batch_size * steps / processes.count
     is_long = flops / ROUGH_FLOPS["cpu" if processes.device.type == "cpu" else "cuda"] > COMPILE_REPAYS_AFTER_S
     routes_tokens = hasattr(model.config, "num_experts_per_tok")  # its shapes change with the data
     is_worthwhile = is_long and not routes_tokens

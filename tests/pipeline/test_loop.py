@@ -92,7 +92,7 @@ def test_fp16s_scale_is_taken_out_even_if_the_loop_never_clips(tmp_path):
 
 
 def unsaveable(run):
-    run.state["best"] = torch.ones(1)
+    run.state.best = torch.ones(1)
     loop.train(run)
 
 

@@ -1,6 +1,6 @@
 """The `finetune` command."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,16 +32,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
         config = parse_config(FinetuneConfig, words, "finetune", DESCRIPTION)
         check(config)
         result = train_and_report(config)
-        for warning in _doubts(config.folder, result.metrics):
-            log.info(warning)
+        _warn_of_doubts(config.folder, result.metrics)
 
 
-def _doubts(run: Path, metrics: dict[str, float]) -> Iterator[str]:
-    """About the metrics just printed. What was said at the start has long scrolled away."""
+def _warn_of_doubts(run: Path, metrics: dict[str, float]) -> None:
+    """Qualify the metrics just printed. What was said at the start has long scrolled away."""
     from pipeline.finetuning.example_scores import Scores, scores_path, step_of
 
-    for name, share in RunFolder(run).read().get("facts", {}).get("near_copies", {}).items():
-        yield f"Warning: {share:.1%} of the {name} texts have a near-copy in training, which flatters their scores."
+    status = RunFolder(run).read_status()
+    near_copies = status.run.facts.get("near_copies", {}) if status else {}
+    for name, share in near_copies.items():
+        log.warning(f"{share:.1%} of the {name} texts have a near-copy in training, which flatters their scores.")
     with suppress(UserError):  # the scores have been deleted
-        if fault := Scores.load(scores_path(run, step_of(run, metrics))).collapse:
-            yield f"Warning: the model {fault} on the validation set. Train for longer, or try another optim.lr."
+        fault = Scores.load(scores_path(run, step_of(run, metrics))).collapse
+        if fault:
+            log.warning(f"the model {fault} on the validation set. Train for longer, or try another optim.lr.")

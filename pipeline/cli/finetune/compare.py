@@ -21,10 +21,11 @@ from data_prep.common.durable import user_path
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
 from pipeline.cli.shared import command_parser
-from pipeline.config.loader import config_from_arguments
 from pipeline.finetuning.settings import FinetuneConfig, check
 from pipeline.launch.ranks import own_place
 from pipeline.runs.folder import RunFolder
+from pipeline.runs.locate import locate
+from pipeline.runs.settings import config_from_arguments
 from pipeline.system.notices import report
 from pipeline.system.signals import STOPPED_STATUS
 from pipeline.tasks import train
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str]) -> None:
         log.info(f"Run {number} of {len(plan)}: {run.model.name}, seed {run.seed}")
         if limit := config.train.time_limit_minutes:  # it is for the whole command
             run.train.time_limit_minutes = max(1e-9, limit - (time.monotonic() - started) / 60)
-        was_finished = RunFolder(run.folder).read().get("state") == "finished"
+        was_finished = RunFolder(run.folder).is_finished()
         result = train(run)
         release_memory()
         if not result.finished:
@@ -115,10 +116,10 @@ def _check_models(plan: Sequence[FinetuneConfig]) -> str:
     tasks: dict[Any, str] = {}
     for run in plan:
         name = run.model.name
-        saved = RunFolder(str(run.out)).read().get("record", {})
+        saved = locate(run.folder).saved_run()
         if name not in tasks:
             tasks[name] = task_of(run, load_architecture(run.model))
-        if saved and saved["model_fingerprint"] != model_fingerprint(run.model):
+        if saved and saved.model_fingerprint != model_fingerprint(run.model):
             stale = Path(str(run.out)).parent
             raise UserError(f"{name} has changed since it was fine-tuned in {stale}. Delete that, or set a new out.")
     if len(set(tasks.values())) > 1:

@@ -4,19 +4,14 @@ Where the inputs have labels, the task's metrics are printed too. The fields are
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
-
-import yaml
 
 from data_prep.common.durable import user_path
 from data_prep.common.errors import UserError
 from pipeline.cli.shared import command_parser, positive
-from pipeline.config.earlier_runs import CONFIG_FILE, recorded_settings
-from pipeline.config.loader import config_from_arguments
 from pipeline.finetuning.settings import FinetuneConfig, check_reading
 from pipeline.launch.ranks import own_place
-from pipeline.runs.folder import RUN_FILE
+from pipeline.runs.locate import locate
+from pipeline.runs.settings import config_from_arguments
 from pipeline.system.notices import figure, report
 
 SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
@@ -57,20 +52,20 @@ def main(arguments: Sequence[str]) -> None:
 
 def _take_from_run(config: FinetuneConfig, name: str, given: dict[str, str]) -> None:
     """Sets the model and, if it is a run's, the task and the fields that are not given. Never any code to run."""
-    place = user_path(name)
-    is_run = (place / RUN_FILE).is_file()
-    run = place if is_run else place.resolve().parent if place.resolve().name == "model" else None
-    config.model.name = str(place / "model" if is_run else place)
-    if is_run and not (place / "model").is_dir():
-        raise UserError(f"{place} has no model yet. Finish the run, or give the folder that `pretrain export` writes.")
-    settings = recorded_settings(run)
-    if not run or "task" not in settings:
+    location = locate(name)
+    config.model.name = str(location.path)
+    if location.kind == "run":
+        config.model.name = str(location.path / "model")
+        if not (location.path / "model").is_dir():
+            raise UserError(
+                f"{location.path} has no model yet. Finish the run, or give the folder that `pretrain export` writes."
+            )
+    saved = location.saved_run()
+    if not saved or not saved.is_finetuning:
         return
-    config.task = settings["task"]
-    config.data.max_target_length = settings["data.max_target_length"]
-    saved: dict[str, Any] = {}
-    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
-        saved = dict(yaml.safe_load((run / CONFIG_FILE).read_bytes())["data"])
+    config.task = saved.settings["task"]
+    config.data.max_target_length = saved.settings["data.max_target_length"]
     for field in FIELDS:
-        if f"data.{field}" not in given and saved.get(field):
-            setattr(config.data, field, str(saved[field]))
+        value = saved.asked.get("data", {}).get(field)
+        if value and f"data.{field}" not in given:
+            setattr(config.data, field, str(value))

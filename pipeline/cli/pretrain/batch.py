@@ -9,10 +9,11 @@ from data_prep.common.durable import user_path
 from data_prep.common.errors import UserError
 from pipeline.cli.shared import command_parser, positive
 from pipeline.config import PretrainConfig
-from pipeline.config.earlier_runs import CONFIG_FILE
-from pipeline.config.loader import config_from_arguments
-from pipeline.runs.folder import HISTORY_FILE, RunFolder
+from pipeline.config.loader import parse_arguments
+from pipeline.runs.folder import HISTORY_FILE
 from pipeline.runs.history import read_history
+from pipeline.runs.locate import locate
+from pipeline.runs.settings import config_of
 from pipeline.system.notices import figure, quieten_libraries
 
 
@@ -24,15 +25,18 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print one object")
     options, settings = parser.parse_known_args(arguments)
     run = options.run
-    if not (record := RunFolder(run).read().get("record")):
+    location = locate(run)
+    saved = location.saved_run()
+    if location.kind != "run" or not saved:
         raise UserError(f"{run} is not a run folder. Name the out of a run that has started.")
-    if "task" in record["settings"]:
+    if saved.is_finetuning:
         raise UserError(f"{run} is a fine-tuning run, which reads examples and not a corpus's blocks.")
-    config = config_from_arguments(PretrainConfig, [str(run / CONFIG_FILE), *settings])
+    _, flags = parse_arguments(PretrainConfig, [str(run), *settings])
+    config = config_of(PretrainConfig, location, flags)
     from pipeline.pretraining.documents import documents_read
 
     quieten_libraries()
-    documents = documents_read(config, record, options.step, options.text)
+    documents = documents_read(config, saved, options.step, options.text)
     losses = [row.get("train/loss") for row in read_history(run / HISTORY_FILE) if row["step"] == options.step]
     found = {"step": options.step, "loss": next(iter(losses), None), "documents": documents}
     show(json.dumps(found) if options.json else _described(found))

@@ -9,7 +9,7 @@ from data_prep import UserError, prepare, train_tokenizer
 from data_prep.common.durable import user_path, write_text
 from pipeline.cli.shared import command_parser, train_and_report
 from pipeline.config import PretrainConfig
-from pipeline.config.loader import load_config
+from pipeline.runs.settings import config_for_run
 from pipeline.system.notices import report
 
 TEXT_FILE = "standard-library.jsonl"
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> None:
 
     paths = {"out": str(out / "run").replace("$", "$$"), "data.path": str(out / "corpus").replace("$", "$$")}
     flags = paths | {"train.processes": "1"} | ({"train.steps": options.steps} if options.steps else {})
-    result = train_and_report(load_config(PretrainConfig, "modernbert-tiny", flags))
+    result = train_and_report(config_for_run(PretrainConfig, "modernbert-tiny", flags))
 
     from transformers import pipeline
 

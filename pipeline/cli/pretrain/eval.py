@@ -3,18 +3,16 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from data_prep.common.durable import user_path
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
 from pipeline.cli.pretrain.eval_text import evaluated_text
 from pipeline.cli.shared import metric_lines, parse_config
 from pipeline.config import PretrainConfig
-from pipeline.config.loader import config_from_arguments
-from pipeline.runs.checkpoint import MANIFEST, STATE
-from pipeline.runs.folder import RunFolder
+from pipeline.config.loader import parse_arguments
 from pipeline.runs.history import finite
+from pipeline.runs.locate import Location, locate
+from pipeline.runs.settings import config_from_arguments, config_of
 from pipeline.system.notices import report
 from pipeline.tasks import in_every_process
 
@@ -28,19 +26,17 @@ DESCRIPTION = (
 
 def main(arguments: Sequence[str]) -> None:
     settings = [word for word in arguments if word != "--json"]
-    place = user_path(settings[0]) if settings else None
+    location = locate(settings[0] if settings else "-")
     if any(word.partition("=")[0] == "--text" for word in arguments):
         metrics = evaluated_text(arguments)
-    elif place and (place / "config.yaml").is_file():
-        metrics = in_every_process(
-            "pipeline.inference.evaluating:evaluate", _parsed([*_settings_of(place), *settings[1:]])
-        )
-    elif place and any((place / name).is_file() for name in ("config.json", "adapter_config.json")):
-        metrics = in_every_process(
-            "pipeline.inference.evaluating:evaluate_export", _config_for_model(place, settings[1:])
-        )
+    elif location.kind == "checkpoint":
+        raise UserError(f"{location.path} is a checkpoint. Name its run, or make a model of it with `pretrain export`.")
+    elif location.kind in ("export", "model"):
+        config = _config_for_model(location, settings)
+        metrics = in_every_process("pipeline.inference.evaluating:evaluate_export", config)
     else:
-        metrics = in_every_process("pipeline.inference.evaluating:evaluate", _parsed(settings))
+        config = _config_of_run(location, settings) if location.kind == "run" else _parsed(settings)
+        metrics = in_every_process("pipeline.inference.evaluating:evaluate", config)
     report(json.dumps(finite(metrics)) if "--json" in arguments else "\n".join(metric_lines(metrics)))
 
 
@@ -48,30 +44,24 @@ def _parsed(settings: Sequence[str]) -> PretrainConfig:
     return parse_config(PretrainConfig, settings, "pretrain eval", DESCRIPTION)
 
 
-def _settings_of(run: Path) -> list[str]:
-    # That file holds what auto chose for training, perhaps on another machine.
-    chosen = [f"--train.{key}=auto" for key in ("compile", "fast_head", "precision", "micro_batch_size")]
-    return [str(run / "config.yaml"), f"--out={str(run).replace('$', '$$')}", *chosen]
+def _config_of_run(location: Location, arguments: Sequence[str]) -> PretrainConfig:
+    saved = location.saved_run()
+    run = location.run.path if location.run else location.path
+    if saved and saved.is_finetuning:
+        raise UserError(f"{run} is a fine-tuning run, which has no corpus to evaluate. See `pretrain status {run}`.")
+    _, flags = parse_arguments(PretrainConfig, arguments)
+    return config_of(PretrainConfig, location, {"out": str(run).replace("$", "$$")} | flags)
 
 
-def _config_for_model(folder: Path, flags: Sequence[str]) -> PretrainConfig:
-    if (folder / MANIFEST).exists() and (folder / STATE).exists():
-        raise UserError(f"{folder} is a checkpoint. Name its run, or make a model of it with `pretrain export`.")
-    run = _run_that_exported(folder)
-    config = _parsed([*(_settings_of(run) if run else ["--out=null"]), *flags])
-    asked = config_from_arguments(PretrainConfig, flags)
+def _config_for_model(location: Location, arguments: Sequence[str]) -> PretrainConfig:
+    folder = location.path
+    config = asked = config_from_arguments(PretrainConfig, arguments[1:])
     if asked.out or asked.model.name or asked.model.type or asked.model.from_scratch:
         raise UserError(f"{folder} is the model to evaluate. Drop out, model.name, model.type and model.from_scratch.")
-    if run:
-        log.info(f"With the data and evaluation settings of {run}.")
+    saved = location.saved_run()
+    if saved and saved.asked and not saved.is_finetuning:
+        config = _config_of_run(location, arguments)
+        log.info(f"With the data and evaluation settings of {config.out}.")
     # The rest of the run's model section says how the model came about, and is in its weights by now.
     model = replace(asked.model, transform=config.model.transform, trust_remote_code=config.model.trust_remote_code)
     return replace(config, model=replace(model, name=str(folder)))
-
-
-def _run_that_exported(folder: Path) -> Path | None:
-    for run in folder.resolve().parents[:3]:  # as deep as RUN/exports/NAME/adapter
-        settings = RunFolder(run).read().get("record", {}).get("settings", {})
-        if "objective.name" in settings and (run / "config.yaml").is_file():
-            return run
-    return None

@@ -8,8 +8,9 @@ from data_prep.common.durable import user_path, writing
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
 from pipeline.cli.shared import command_parser
-from pipeline.runs.checkpoint import checkpoints_to_average, find_checkpoint
+from pipeline.runs.checkpoint import checkpoints_to_average
 from pipeline.runs.export_folder import exported_files, updating_export
+from pipeline.runs.locate import locate
 from pipeline.system.notices import quieten_libraries, report
 
 DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -41,11 +42,12 @@ def main(arguments: Sequence[str]) -> None:
     if options.average < 1:
         raise UserError("--average is the number of checkpoints to average, and must be at least 1.")
 
-    checkpoint = find_checkpoint(options.run, options.step, options.best)
+    location = locate(options.run)
+    checkpoint = location.checkpoint(options.step, options.best)
     *earlier, _ = checkpoints_to_average(checkpoint, options.average)
     if options.out and options.out.exists() and (options.out.is_file() or any(options.out.iterdir())):
         raise UserError(f"{options.out} is not empty. Choose a new --out.")
-    run = checkpoint.path.parent.parent if checkpoint.path.parent.name == "checkpoints" else checkpoint.path.parent
+    run = location.run.path if location.run else checkpoint.path.parent
     name = f"step-{checkpoint.step}" + (f"-average-{options.average}" if earlier else "")
     out = options.out or run / "exports" / f"{name}-{options.dtype}"
     if earlier:

@@ -18,7 +18,6 @@ from pipeline.cli.shared import command_parser
 from pipeline.runs.checkpoint import checkpoints_in
 from pipeline.runs.folder import HISTORY_FILE, RunFolder
 from pipeline.runs.history import as_figure, latest, read_history
-from pipeline.runs.lease import is_leased
 from pipeline.system.notices import duration, figure, short
 
 FORMS: dict[str, Callable[[Any], str]] = {
@@ -47,27 +46,31 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def status_of(run: Path) -> dict[str, Any]:
-    status = RunFolder(run).read()
-    checkpoints = checkpoints_in(run)
-    if not status and not checkpoints:
+    folder = RunFolder(run)
+    if not folder.holds_run():
         raise UserError(f"{run} is not a run folder. Name the out of a run that has started.")
-    state = status.get("state", "unknown")
+    status = folder.read_status()
+    checkpoints = checkpoints_in(run)
     metrics = latest(read_history(run / HISTORY_FILE))
-    saved: dict[str, Any] = {}
-    with suppress(OSError, ValueError, IndexError):  # there is none, it is damaged, or the run has just removed it
-        saved = checkpoints[-1].state
-    return {
+    found = {
         "run": str(run),
-        "state": "killed" if state == "running" and not is_leased(run) else state,
-        "step": max(metrics.pop("step", 0), saved.get("step", 0)),
-        "steps": (status or saved).get("record", {}).get("steps"),
-        "phases": status.get("phases", []),
+        "state": "unknown",
+        "step": metrics.pop("step", 0),
+        "steps": None,
+        "phases": [],
         "metrics": metrics,
         "checkpoints": [checkpoint.step for checkpoint in checkpoints],
-        "best": saved.get("best", {}).get("step"),
-        "restarts": len(status.get("starts", [])[1:]),
-        "diagnoses": status.get("diagnoses", {}),
+        "best": None,
+        "restarts": 0,
+        "diagnoses": {},
     }
+    with suppress(OSError, ValueError, LookupError):  # there is none, it is damaged, or the run has just removed it
+        newest = checkpoints[-1].state
+        found.update(step=max(found["step"], newest.step), steps=newest.run.steps, best=newest.best_step)
+    if status:
+        found.update(state=folder.state_of(status), steps=status.run.steps, phases=status.phases)
+        found.update(restarts=len(status.starts) - 1, diagnoses=status.diagnoses)
+    return found
 
 
 def _cells(status: dict[str, Any]) -> dict[str, str | None]:

@@ -15,10 +15,10 @@ from pipeline.cli.pretrain.plan import UTILISATION, described, warn
 from pipeline.cli.pretrain.supervise import ATTEMPTS_HELP
 from pipeline.cli.shared import command_parser, positive
 from pipeline.config import PretrainConfig
-from pipeline.config.loader import config_from_arguments
 from pipeline.experiments.grid import TRY_HELP, Sweep, load_sweep
 from pipeline.launch.job_script import CPUS_PER_GPU, LOG, SAVE_MARGIN_S, Job, job_folder, render
 from pipeline.launch.slurm import ask, require, would_accept
+from pipeline.runs.settings import config_from_arguments
 from pipeline.system.notices import report
 
 MEMORY_MARGINS = (2, 1.5, 1.2, 1)  # a job that outgrows its memory is killed, and the estimate may be low
@@ -79,19 +79,20 @@ def _may_ask_for_memory(job: Job) -> bool:
 
 def _checked(job: Job, config: PretrainConfig, sweep: Sweep | None) -> list[tuple[PretrainConfig, dict[str, Any]]]:
     """The runs that have work left, each with its estimate."""
-    from pipeline.experiments.dry_runs import preflight, warn_as_a_run_would
+    from pipeline.experiments.dry_runs import preflight
     from pipeline.experiments.estimates import estimate
     from pipeline.experiments.machines import Machines
     from pipeline.experiments.sweeps import open_runs, without_repeats
+    from pipeline.training.announcement import forecast
 
     estimates = []
     said: set[str] = set()
     for run, prospect in open_runs(sweep) if sweep else [(config, preflight(config))]:
         if not prospect.is_finished:
             with without_repeats(said):
-                warn_as_a_run_would(prospect.startup, prospect.record)
+                forecast(prospect.startup.task, prospect.run)
                 machines = Machines.named(run, job.nodes, job.gpus)
-                found = estimate(prospect.startup, prospect.record, machines, UTILISATION, prospect.step)
+                found = estimate(prospect.startup, prospect.run, machines, UTILISATION, prospect.step)
             estimates.append((run, found))
     return estimates
 

@@ -46,7 +46,8 @@ def supervise(out: Path, command: Sequence[str], attempts: int) -> int:
     starts = record.read_text().split() if record.exists() else []  # the saved step at each start of this job
 
     def saved_step() -> str:
-        return str(folder.read().get("saved_step", 0))
+        status = folder.read_status()
+        return str(status.saved_step if status else 0)
 
     def gives_up() -> bool:
         if is_stuck := starts[-attempts:] == [saved_step()] * attempts:
@@ -62,7 +63,7 @@ def supervise(out: Path, command: Sequence[str], attempts: int) -> int:
     log.info(f"Job {job}, start {len(starts)}, on {os.environ.get('SLURM_JOB_NODELIST')}, from step {starts[-1]}.")
 
     status = _run(command, job, may_return=lambda: not gives_up())
-    if status == 0 and folder.read().get("state") == "finished":
+    if status == 0 and folder.is_finished():
         return 0
     if status == 2:
         log.info(f"Job {job} does not return: mend the error above, then submit it again.")

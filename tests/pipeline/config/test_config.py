@@ -6,7 +6,8 @@ import pytest
 from data_prep import UserError
 from pipeline.config import PretrainConfig
 from pipeline.config.files import parse_yaml, to_yaml
-from pipeline.config.loader import as_tree, config_from_arguments
+from pipeline.config.loader import as_tree
+from pipeline.runs.settings import config_from_arguments
 from tests.helpers import load
 
 YAML = "out: runs/café\nmodel:\n  type: bert\n  config: {hidden_size: 64}\ntrain: {steps: 1e3}\noptim:\n  lr: 1e-4\n"

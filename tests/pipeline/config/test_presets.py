@@ -3,15 +3,14 @@ import math
 import numpy as np
 import pytest
 
-from blocktrain import pretrain
 from data_prep import open_corpus
 from pipeline.config.families import FAMILIES
-from pipeline.config.files import former_presets, presets, read_config_file
+from pipeline.config.files import presets, read_config_file
 from pipeline.config.phases import phase_configs
 from pipeline.model.architecture import load_architecture, skeleton
 from pipeline.objectives.span import SpanCorruption
 from pipeline.system.parameters import parameter_count
-from tests.helpers import CORPUS, MODELS, StopAt, column, command, flags, load, run, same_weights
+from tests.helpers import CORPUS, MODELS, column, command, flags, load, run
 
 
 def reduced(phase, at):
@@ -91,19 +90,3 @@ def test_init_copies_every_preset(tmp_path, name):
     assert command("init", tmp_path / "mine", "--preset", name) == 0
     copy, preset = load(str(tmp_path / "mine" / "run.yaml")), load(name)
     assert (copy.data, copy.optim, copy.phases) == (preset.data, preset.optim, preset.phases)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    ["bert-base", "llama-tiny", "t5-small"],
-)
-def test_a_run_from_a_released_preset_goes_on_under_its_name(tmp_path, name):
-    released = former_presets(name)[-1]
-    small = {"model.config": MODELS[read_config_file(name)["model"]["type"]], "data.path": str(CORPUS)}
-    small |= {"train.steps": 3, "eval.max_blocks": 4, "train.compile": False}
-    small |= {} if name.endswith("tiny") else {"train.batch_size": 2}
-    pretrain(released, out=tmp_path / "whole", **small)
-    assert pretrain(released, out=tmp_path / "run", hooks=[StopAt(1)], **small).step == 1
-    assert command(name, f"--out={tmp_path / 'run'}", *flags(small)) == 0
-    assert same_weights(tmp_path / "run", tmp_path / "whole")

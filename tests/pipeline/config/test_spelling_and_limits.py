@@ -11,8 +11,9 @@ from data_prep import UserError, open_corpus
 from data_prep.common.user_code import load_user_code
 from pipeline.config import PretrainConfig
 from pipeline.config.files import to_yaml
-from pipeline.config.loader import as_tree, config_from_arguments, load_config
+from pipeline.config.loader import as_tree, load_config
 from pipeline.finetuning.settings import FinetuneConfig
+from pipeline.runs.settings import config_from_arguments
 from tests.helpers import CORPUS
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pipeline.data import order
 from pipeline.data.hashing import HASH_VERSION, mix, permute, uniform
-from pipeline.data.order import BlockOrder, Stretch, continued
+from pipeline.data.order import BlockOrder, Segment, continued
 
 SEEDS = st.integers(0, 2**63 - 1)
 WEIGHTS = st.lists(st.floats(0.001, 100), min_size=1, max_size=12).map(lambda w: {f"s{i}": x for i, x in enumerate(w)})
@@ -53,17 +53,17 @@ def test_neighbouring_samples_of_a_large_corpus_come_from_one_window_of_scattere
 
 @given(WEIGHTS, st.integers(0, 10**12))
 def test_shares_are_within_one_point_over_any_thousand_blocks(weights, start):
-    stretch = Stretch(8, weights)
-    counts = Counter(stretch.locate(sample)[0] for sample in range(start, start + 1000))
+    segment = Segment(8, weights)
+    counts = Counter(segment.locate(sample)[0] for sample in range(start, start + 1000))
     for source, weight in weights.items():
         assert abs(counts[source] / 1000 - weight / sum(weights.values())) < 0.01
 
 
 @given(WEIGHTS, WEIGHTS, st.integers(1, 9), st.integers(1, 9))
 def test_each_source_is_read_without_gap_or_repeat_across_phases(before, after, old_batch, new_batch):
-    stretches = continued(continued([], 0, old_batch, before), 10, new_batch, after)
-    read = [stretches[0].locate(sample) for sample in range(stretches[0].samples_by(10))]
-    read += [stretches[-1].locate(sample) for sample in range(len(read), stretches[-1].samples_by(20))]
+    segments = continued(continued([], 0, old_batch, before), 10, new_batch, after)
+    read = [segments[0].locate(sample) for sample in range(segments[0].samples_by(10))]
+    read += [segments[-1].locate(sample) for sample in range(len(read), segments[-1].samples_by(20))]
     assert len(read) == 10 * (old_batch + new_batch)
-    for source, count in stretches[-1].consumed_by(20).items():
+    for source, count in segments[-1].consumed_by(20).items():
         assert [position for name, position in read if name == source] == list(range(count))

@@ -13,7 +13,7 @@ from pipeline.config.families import FAMILIES
 from pipeline.data.batches import Layout
 from pipeline.data.blocks import BlockSource, Sample, read_blocks
 from pipeline.data.hashing import lowest, mix, permute, uniform, uniform_at
-from pipeline.data.order import Stretch
+from pipeline.data.order import Segment
 from pipeline.objectives import CheckedObjective, MaskedTokens, SpanCorruption
 from pipeline.objectives.base import special_ids
 from tests.helpers import CORPUS
@@ -30,9 +30,9 @@ def as_corpus(blocks):
 def digest_of_steps(family, first_position, settings):
     """Two corpora past the end of an epoch, on two processes, with filler rows."""
     corpora = {split: as_corpus(open_corpus(CORPUS).blocks(split, 48)) for split in ("train", "validation")}
-    stretch = Stretch(11, {"train": 0.7, "validation": 0.3}, 5, {"train": 300, "validation": 20})
+    segment = Segment(11, {"train": 0.7, "validation": 0.3}, 5, {"train": 300, "validation": 20})
     objective = CheckedObjective(ObjectiveConfig(**settings), FAMILIES[family], TOKENIZER, first_position)
-    source = BlockSource(corpora, {}, stretch, 2**15, 7, objective.collate_samples)  # extents of 16 blocks
+    source = BlockSource(corpora, {}, segment, 2**15, 7, objective.collate_samples)  # extents of 16 blocks
     digest = hashlib.sha256()
     for step in (6, 7, 8, 10**9):
         for rank in range(2):

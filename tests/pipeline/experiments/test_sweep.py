@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.experiments.grid import load_sweep, split_values
-from pipeline.runs.folder import RunFolder
-from tests.helpers import command, files, flags, same_weights, tiny
+from tests.helpers import command, files, flags, same_weights, status, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +31,7 @@ def words(out, *tries, **settings):
 
 
 def states(out):
-    return {run.parent.name: RunFolder(run.parent).read()["state"] for run in out.glob("*/run.json")}
+    return {run.parent.name: status(run.parent)["state"] for run in out.glob("*/run.json")}
 
 
 @pytest.fixture
@@ -69,7 +68,7 @@ def test_a_diverged_run_is_survived_and_tried_again_only_with_other_settings(tmp
     assert files(tmp_path / "optim.lr=1e+30") == before
 
     assert command("sweep", *words(tmp_path, "optim.lr=1e30", train__max_skipped=2, optim__clip=0.5)) == 1
-    assert RunFolder(tmp_path / "optim.lr=1e+30").read()["starts"] == [0, 0]
+    assert status(tmp_path / "optim.lr=1e+30")["starts"] == [0, 0]
 
 
 def test_a_crash_spares_the_other_runs_and_is_tried_again(tmp_path, capsys, monkeypatch, mishap):

@@ -31,7 +31,7 @@ def test_all_customisations_together():
     assert all(1 / 512 < each < 0.1 for each in column("run", "train/confidence")[:2])
     assert len(column("run", "eval/top_5")) == 3 and column("run", "eval/top_5") >= column("run", "eval/accuracy")
     last = checkpoints_in(Path("run"))[-1]
-    assert last.state["hooks"] == {"StopWhenFlat": {"losses": column("run", "eval/loss")}}
+    assert last.state.hooks == {"StopWhenFlat": {"losses": column("run", "eval/loss")}}
     with safe_open(last.tensor_files[0], "pt") as tensors:
         assert any("momentum_buffer" in name for name in tensors.keys())  # noqa: SIM118
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from pipeline.training.run import Training
 from transformers import Trainer, TrainingArguments
 
 from pipeline.launch.processes import Processes
@@ -11,7 +12,6 @@ from pipeline.model.fast import fused_loss
 from pipeline.pretraining.task import pretraining_task
 from pipeline.runs.folder import RunFolder
 from pipeline.system.signals import Stop
-from pipeline.training.run import Training
 from pipeline.training.startup import start_up
 from tests.helpers import MODELS, column, load, run, tiny, weights
 

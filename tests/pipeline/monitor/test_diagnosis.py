@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from pipeline.pretraining.task import pretraining_task
-from pipeline.runs.folder import RunFolder
-from tests.helpers import column, run
+from tests.helpers import column, run, status
 
 
 def diagnoses(out):
-    return RunFolder(out).read()["diagnoses"]
+    return status(out)["diagnoses"]
 
 
 def assert_said_once(out, capsys, name, *phrases):

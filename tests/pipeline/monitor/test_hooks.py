@@ -50,7 +50,7 @@ class Tally:
 
 def test_two_hooks_of_one_class_keep_their_own_state(tmp_path, capsys):
     run(tmp_path, hooks=[Tally(1), StopAt(2), Tally(10), Tally(100)])
-    stored = checkpoints_in(tmp_path)[-1].state["hooks"]
+    stored = checkpoints_in(tmp_path)[-1].state.hooks
     assert stored == {"Tally": {"total": 2}, "Tally#2": {"total": 20}, "Tally#3": {"total": 200}}
     run(tmp_path, hooks=(hooks := [Tally(1), Tally(10)]))
     assert [hook.total for hook in hooks] == [6, 60]

@@ -9,10 +9,10 @@ import torch
 
 from data_prep import prepare
 from pipeline.optim.guard import Guard
-from pipeline.runs.checkpoint import describe_file, find_checkpoint, manifest_for
-from pipeline.runs.folder import RunFolder
+from pipeline.runs.checkpoint import describe_file, manifest_for
+from pipeline.runs.locate import locate
 from pipeline.runs.tensors import TensorReader
-from tests.helpers import CORPUS, MODELS, StopAt, column, command, flags, history, run, tiny, weights
+from tests.helpers import CORPUS, MODELS, StopAt, column, command, flags, history, run, status, tiny, weights
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def test_a_run_that_patience_ends_exports_its_best(tmp_path, capsys, learnt_by_h
     result = run(tmp_path, "llama", eval__patience=1, **learnt_by_heart)
     loss, step = lowest(tmp_path)
     assert step < result.step < 50 and result.metrics["eval/loss"] == loss
-    best = TensorReader(find_checkpoint(tmp_path, step).tensor_files).weights()
+    best = TensorReader(locate(tmp_path).checkpoint(step).tensor_files).weights()
     assert all(torch.equal(weight, best[name]) for name, weight in weights(tmp_path).items())
     assert f"is the model of step {step}" in capsys.readouterr().err
 
@@ -52,7 +52,7 @@ def test_a_divergence_is_named_with_its_step(tmp_path, capsys):
     assert command(*flags(tiny(tmp_path, "llama", optim__lr=10, train__steps=8))) == 0
     printed = capsys.readouterr()
     first = next(row["step"] for row in history(tmp_path) if row.get("train/loss", 0) > 20)
-    diagnoses = RunFolder(tmp_path).read()["diagnoses"]
+    diagnoses = status(tmp_path)["diagnoses"]
     assert f"diverged at step {first}:" in diagnoses["diverged"] and "optim.lr far below 10" in diagnoses["diverged"]
     assert "clearly better before training" in printed.err and "overfitting" not in diagnoses
     assert re.search(r"eval/perplexity \d\.\d\de\+\d+\n", printed.out)
@@ -77,7 +77,7 @@ def test_what_counts_as_a_divergence(losses, targets, has_diverged):
 @pytest.mark.slow
 def test_a_decoder_that_does_not_learn_gets_no_advice_for_encoders(tmp_path):
     run(tmp_path, "llama", optim__lr=0, train__steps=80, train__batch_size=2, log__every=80)
-    said = RunFolder(tmp_path).read()["diagnoses"]["stuck"]
+    said = status(tmp_path)["diagnoses"]["stuck"]
     assert "stuck above the unigram baseline" in said and "encoder" not in said
 
 
@@ -93,7 +93,7 @@ def test_a_higher_accuracy_is_better_also_for_a_run_of_the_release(tmp_path, cap
     shape = MODELS["bert"] | {"hidden_size": 8, "intermediate_size": 8}
     watched = {"eval__best_metric": "eval/accuracy", "eval__every": 1, "eval__patience": 3}
     assert run(out, model__config=shape, optim__lr=0.02, **watched).step == 6
-    best = find_checkpoint(out).state["best"]
+    best = locate(out).checkpoint().state.best
     assert best["measure"][1] == "max" and best["value"] == max(column(out, "eval/accuracy")[-3:])
     assert "search for the best checkpoint starts again" in capsys.readouterr().err
 

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from data_prep import UserError, open_corpus
 from pipeline.data.hashing import mix
-from pipeline.data.order import Stretch
+from pipeline.data.order import Segment
 from pipeline.objectives import MaskedTokens, SpanCorruption
 from pipeline.objectives.mlm import WordStarts
 from pipeline.pretraining.task import pretraining_task
@@ -47,7 +47,7 @@ def test_golden_masks_of_hash_version_1():
 def test_a_block_gets_fresh_masks_in_each_epoch(tmp_path):
     config = load(tiny(tmp_path, data__block_size=64, train__batch_size=len(BLOCKS)))
     task = pretraining_task(config)
-    source, masks = task.source(Stretch(len(BLOCKS), task.weights)), []
+    source, masks = task.source(Segment(len(BLOCKS), task.weights)), []
     for epoch in (1, 2):
         batch = source.rows(epoch).arrays(range(len(BLOCKS)))
         chosen = batch["labels"] != -100

@@ -8,8 +8,8 @@ from blocktrain import UserError, pretrain
 from data_prep import open_corpus, prepare
 from data_prep.common.errors import OutOfMemoryError
 from pipeline.config import PretrainConfig
-from pipeline.config.loader import config_from_arguments
 from pipeline.launch.processes import Processes
+from pipeline.runs.settings import config_from_arguments
 from pipeline.training.phases import source_of
 from pipeline.training.startup import start_up
 from tests.helpers import (

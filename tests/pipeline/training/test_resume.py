@@ -205,7 +205,7 @@ def test_latest_best_and_pinned_survive_keep_1_and_each_exports(tmp_path, capsys
         capsys.readouterr()
         assert command("export", out, *choice) == 0
         model = AutoModelForMaskedLM.from_pretrained(capsys.readouterr().out.strip())
-        saved = TensorReader(store.find_checkpoint(out, step).tensor_files).weights()
+        saved = TensorReader(locate(out).checkpoint(step).tensor_files).weights()
         assert all(torch.equal(weight, saved[name].to(dtype)) for name, weight in model.named_parameters())
     assert command("export", out, "--step", 4) == 2 and "It has 3, 5, 10" in capsys.readouterr().err
 
@@ -285,9 +285,7 @@ def test_the_writer_runs_beside_training_and_its_thread_ends(tmp_path, monkeypat
     monkeypatch.setattr(saver, "write_pieces", slow_write)
     run(tmp_path / "run", checkpoint__pin=[2], checkpoint__background=background, hooks=[Watch()])
     run(tmp_path / "stopped", hooks=[StopAt(2)])
-    saved = [
-        TensorReader(store.find_checkpoint(tmp_path / out, 2).tensor_files).weights() for out in ("run", "stopped")
-    ]
+    saved = [TensorReader(locate(tmp_path / out).checkpoint(2).tensor_files).weights() for out in ("run", "stopped")]
     assert overlapped[0][0] == background
     torch.testing.assert_close(*saved, atol=0, rtol=0)
 

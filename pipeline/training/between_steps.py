@@ -1,0 +1,102 @@
+"""All that happens between two steps of the loop: hooks, evaluation, logging, saving and stopping."""
+
+import math
+from collections.abc import Generator
+from contextlib import closing
+
+from data_prep.common.notices import log
+from pipeline.config import Interval
+from pipeline.interface import Step
+from pipeline.optim.guard import DivergedError
+from pipeline.system.signals import signals_blocked
+from pipeline.training.assemble import Parts
+from pipeline.training.phasing import rehearse_later_phases, visiting
+from pipeline.training.stepper import Stepper
+
+
+def all_steps(stepper: Stepper) -> Generator[Step, None, None]:
+    """Yield steps until the run is finished or must stop, and end with a checkpoint."""
+    parts = stepper.parts
+    progress = parts.progress
+    parts.hooks.fire("on_start", progress.step, {})
+    if progress.step == 0:
+        evaluation = _evaluate(parts)
+        parts.saver.passthrough.origin["evaluation"] = evaluation
+        parts.task.check_first_loss(evaluation.get("eval/loss"))
+        parts.monitor.log(0, {}, evaluation)
+
+    remaining = range(0) if progress.finished else range(progress.step + 1, parts.run.steps + 1)
+    with closing(stepper.bare_steps(remaining)) as steps:
+        for step in steps:
+            yield step
+            _after_step(stepper)
+            if progress.finished or stepper.votes.stop:
+                break
+
+    parts.saver.wait()
+    parts.hooks.fire("on_end", progress.step, parts.monitor.results)
+    if parts.monitor.logged.values:
+        log.warning("what on_end logged is dropped, since the last step's row is written. Use on_eval.")
+
+
+def _after_step(stepper: Stepper) -> None:
+    parts = stepper.parts
+    config = parts.config
+    progress = parts.progress
+    guard = parts.guard
+    outcome = stepper.outcome
+    step = outcome.step
+
+    if step == 1 and "eval/loss" not in parts.saver.passthrough.origin["evaluation"]:
+        parts.task.check_first_loss(outcome.loss)
+    parts.hooks.fire("on_step", step, {"train/loss": outcome.loss})
+    if parts.monitor.pace.steps == 0:  # the first of this start
+        parts.state()  # what cannot be saved fails now, not at the first checkpoint
+        if not progress.is_rehearsed:
+            with parts.monitor.timing("startup"):
+                rehearse_later_phases(parts.engine, parts.phases, step)
+    if config.hooks or config.train.loop:  # the user's code has run since the step's vote
+        stepper.vote_again()
+
+    evaluation = {}
+    is_last = step == parts.run.steps or stepper.votes.finish
+    if is_last or _is_due(parts, config.eval.every):
+        evaluation = _evaluate(parts)
+        stepper.vote_again()
+    is_best = bool(evaluation) and parts.best.update(step, evaluation)
+
+    votes = stepper.votes
+    progress.finished = is_last or votes.finish or parts.best.is_out_of_patience
+    parts.monitor.after_step(outcome, evaluation, is_last=progress.finished)
+    is_broken = guard.state.bad_losses and not math.isfinite(evaluation.get("eval/loss", outcome.loss))
+    if progress.finished and is_broken and not parts.exports_best:
+        raise DivergedError(
+            f"The run has diverged: at its last step, {step}, the loss is not finite, so nothing is exported. "
+            "Try a lower optim.lr or a longer optim.warmup."
+        )
+
+    parts.saver.release_fallback(guard.state.sound_step)
+    is_ending = progress.finished or votes.stop
+    if is_ending or is_best or votes.save or _is_due(parts, config.checkpoint.every):
+        # Only the next step's loss shows whether these weights are sound. Until then, an older checkpoint stays.
+        is_in_doubt = not is_ending or guard.state.bad_losses
+        with parts.monitor.timing("save"):
+            parts.saver.save(parts.state(), sound_step=guard.state.sound_step if is_in_doubt else None)
+
+
+def _evaluate(parts: Parts) -> dict[str, float]:
+    step = parts.progress.step
+    with parts.monitor.timing("eval"), signals_blocked(), visiting(parts.engine, parts.phases, 0):
+        evaluation = parts.evaluator(step)
+        parts.monitor.complete_prompts(step)
+    parts.best.value_in(evaluation)  # a misspelt eval.best_metric fails at step 0
+    if evaluation:
+        parts.hooks.fire("on_eval", step, evaluation)
+    return evaluation
+
+
+def _is_due(parts: Parts, every: Interval) -> bool:
+    step = parts.progress.step
+    if every == "epoch":
+        return int(parts.source.epochs_by(step)) > int(parts.source.epochs_by(step - 1))
+    return step % every == 0
