@@ -71,7 +71,7 @@ def test_plan_measures_the_users_loop(tmp_path):
         seen.append(run)
         loop.train(run)
 
-    assert plan(load(tiny(tmp_path, train__loop=train)))["steps"] == seen[0].step == 6
+    assert plan(load(tiny(tmp_path, train__loop=train)))["steps"] == seen[0].parts.progress.step == 6
 
 
 def without_clipping(run):
@@ -92,7 +92,7 @@ def test_fp16s_scale_is_taken_out_even_if_the_loop_never_clips(tmp_path):
 
 
 def unsaveable(run):
-    run.state.best = torch.ones(1)
+    run.state["best"] = torch.ones(1)
     loop.train(run)
 
 

@@ -68,7 +68,7 @@ def changed_weight_decay(defaults):
 def test_a_run_keeps_its_preset_and_refuses_another(lab, monkeypatch):
     presets = {name: lab / f"{name}.yaml" for name in ("first", "second")}
     monkeypatch.setattr("pipeline.config.files.presets", lambda: presets)
-    presets["first"].write_text("optim: {weight_decay: 0.2}\ntrain: {gradient_checkpointing: true}")
+    presets["first"].write_text("optim: {weight_decay: 0.2}\ntrain: {processes: 1}")
     presets["second"].write_text("optim: {weight_decay: 0.3}")
     pretrain("first", **tiny("whole"))
     assert not pretrain("first", hooks=[StopAt(2)], **tiny("run")).finished
@@ -81,7 +81,7 @@ def test_a_run_keeps_its_preset_and_refuses_another(lab, monkeypatch):
     pretrain("first", **tiny("branch", train__branch_from="run"))
     assert pretrain("first", **tiny("run")).finished
     assert same_weights("run", "whole") and same_weights("branch", "whole")
-    assert status("run")["record"]["settings"]["train.gradient_checkpointing"] == "auto"  # it suits one start
+    assert status("run")["record"]["settings"]["train.processes"] == "auto"  # it suits one start
 
 
 def test_stored_defaults_never_decide_what_code_runs(lab):

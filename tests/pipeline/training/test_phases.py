@@ -8,14 +8,12 @@ from blocktrain import UserError, pretrain
 from data_prep import open_corpus, prepare
 from data_prep.common.errors import OutOfMemoryError
 from pipeline.config import PretrainConfig
-from pipeline.launch.processes import Processes
 from pipeline.runs.settings import config_from_arguments
-from pipeline.training.phases import source_of
-from pipeline.training.startup import start_up
 from tests.helpers import (
     CORPUS,
     MODELS,
     StopAt,
+    assembled,
     column,
     command,
     flags,
@@ -132,8 +130,8 @@ def test_the_saved_config_and_a_moved_corpus_resume_it(recipe, other, alone, tmp
 def test_longer_blocks_go_on_with_unseen_text(tmp_path):
 
     phases = [{"at": 4, "data.block_size": 50}, {"at": 6, "data.block_size": 16}]
-    startup = start_up(load(tiny(tmp_path, train__steps=20, phases=phases)), Processes())
-    source = source_of(startup.request.new().run_phases(startup.config, startup.task))
+    parts = assembled(tiny(tmp_path, train__steps=20, phases=phases))
+    source = parts.source
     read = []
     for step in range(1, 21):
         for sample in map(source.rows(step).sample, range(8)):

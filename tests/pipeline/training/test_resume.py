@@ -13,6 +13,7 @@ from transformers import AutoModelForMaskedLM
 from blocktrain import pretrain
 from data_prep import UserError, prepare
 from pipeline.runs import checkpoint as store
+from pipeline.runs.locate import locate
 from pipeline.runs.tensors import TensorReader
 from pipeline.training import saver
 from tests.helpers import CORPUS, MODELS, StopAt, column, command, files, flags, results, run, same_weights, tiny
