@@ -1,21 +1,16 @@
-"""A folder that a model is exported to, again and again, and in which the user may write too.
-
-A hidden list beside the folder tells our files from theirs. Nothing else is ever deleted or overwritten.
-"""
+"""A folder that a model is exported to, again and again, and in which the user may write too. See owned.py."""
 
 import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from data_prep.common import durable
 from data_prep.common.notices import log
-from pipeline.runs.checkpoint import describe_file
+from pipeline.runs.owned import FileList, describe_file, free_name, is_as_listed, read_list, write_list
 from pipeline.runs.upgrade import UNLISTED_CARD
 
 CARD = "README.md"
@@ -28,7 +23,7 @@ def updating_export(folder: Path) -> Iterator[Path]:
     """Yields the place to export to. What is written there then goes into `folder`."""
     if not folder.exists():
         yield folder
-        durable.write_json(_list_of(folder), _described(folder))
+        write_list(folder, _described(folder))
         return
     fresh = durable.unfinished(folder.with_name(f"{folder.name}.new"))
     try:
@@ -40,12 +35,12 @@ def updating_export(folder: Path) -> Iterator[Path]:
 
 
 def exported_files(folder: Path) -> list[str]:
-    """With one card, be it the user's, and without the files that the user has added."""
-    return [CARD if name == NEW_CARD else name for name in _listed(folder)]
+    """List what we exported, with one card, be it the user's."""
+    return [CARD if name == NEW_CARD else name for name in read_list(folder)]
 
 
 def missing_from_export(folder: Path, checkpoint: Path | None) -> str | None:
-    """A file that loading needs, and that is gone or cut short. `checkpoint` tells which, if there is no list."""
+    """Name a file that loading needs, and that is gone or cut short. Without a list, `checkpoint` tells which."""
     needed = [name for name in exported_files(folder) if name != CARD]
     if not needed:
         needed = [WEIGHT_INDEX if (folder / WEIGHT_INDEX).exists() else "model.safetensors", "config.json"]
@@ -57,18 +52,17 @@ def missing_from_export(folder: Path, checkpoint: Path | None) -> str | None:
 
 
 def _merge(fresh: Path, folder: Path) -> None:
-    """File by file, so that the user's own stay where they are. After a kill, the next export completes it."""
-    ours = _listed(folder)
+    """Move file by file, so that the user's own stay where they are. After a kill, the next export completes it."""
+    ours = read_list(folder)
     if _is_edited_card(folder / CARD, ours) and (folder / CARD).read_bytes() != (fresh / CARD).read_bytes():
         (fresh / CARD).rename(fresh / NEW_CARD)
         log.info(f"{folder / CARD} has your edits, so it stays. The card of this export is {NEW_CARD}.")
     new = _described(fresh)
-    places = (folder.with_name(f"{folder.name}-replaced-{number}") for number in count(1))
-    aside = next(place for place in places if not place.exists())
+    aside = free_name(folder.parent, f"{folder.name}-replaced")
     moved = []
     for name in sorted(new.keys() | ours.keys()):
         old = folder / name
-        is_ours = old.is_file() and not old.is_symlink() and describe_file(old) in (ours.get(name), new.get(name))
+        is_ours = is_as_listed(old, ours.get(name)) or is_as_listed(old, new.get(name))
         if name not in new:
             if is_ours:
                 old.unlink()
@@ -78,12 +72,12 @@ def _merge(fresh: Path, folder: Path) -> None:
             moved.append(name)
         _move(fresh / name, old)
     durable.flush(folder)
-    durable.write_json(_list_of(folder), new)
+    write_list(folder, new)
     if moved:
         log.info(f"{folder} has a new {', '.join(moved)}. What was there may be your work, and is kept in {aside}.")
 
 
-def _is_edited_card(card: Path, ours: dict[str, Any]) -> bool:
+def _is_edited_card(card: Path, ours: FileList) -> bool:
     if not card.is_file():
         return False
     return describe_file(card) != ours.get(CARD) if ours else not UNLISTED_CARD.fullmatch(card.read_bytes())
@@ -105,17 +99,5 @@ def _opens(file: Path) -> bool:
     return file.is_file()
 
 
-def _described(folder: Path) -> dict[str, Any]:
+def _described(folder: Path) -> FileList:
     return {str(file.relative_to(folder)): describe_file(file) for file in folder.rglob("*") if file.is_file()}
-
-
-def _listed(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, AttributeError):
-        files = json.loads(_list_of(folder).read_bytes()).items()
-        # A run folder may come from a stranger, and what is listed may be deleted.
-        return {name: entry for name, entry in files if not Path(name).is_absolute() and ".." not in Path(name).parts}
-    return {}
-
-
-def _list_of(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.files.json")

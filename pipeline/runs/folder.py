@@ -123,6 +123,4 @@ class RunFolder:
     def _set_aside_after(self, step: int) -> None:
         for checkpoint in checkpoints_in(self.path):
             if checkpoint.step > step:
-                aside = checkpoint.path.with_name(f"damaged-{checkpoint.path.name}")
-                shutil.rmtree(aside, ignore_errors=True)
-                checkpoint.path.rename(aside)
+                checkpoint.set_aside()

@@ -18,13 +18,14 @@ from pipeline.runs.checkpoint import (
     GENERATION_CONFIG,
     MANIFEST,
     STATE,
+    Checkpoint,
     checkpoint_name,
     checkpoints_in,
-    describe_file,
     manifest_for,
 )
 from pipeline.runs.export import write_files
 from pipeline.runs.folder import RunFolder
+from pipeline.runs.owned import describe_file
 from pipeline.runs.saved_run import CheckpointState
 from pipeline.runs.tensors import CARRIED, Piece, on_host, write_pieces
 from pipeline.system.hardware import free_memory
@@ -130,6 +131,8 @@ class Saver:
             files |= {str(file.relative_to(draft)): describe_file(file) for file in small}
             (draft / MANIFEST).write_text(json.dumps(manifest_for(files), indent=1))
             self.folder.before_commit()
+            if path.exists():  # a step is saved again
+                Checkpoint(path).remove()
             durable.commit(path)
             self.folder.update(saved_step=step)
             self._prune()
@@ -143,7 +146,7 @@ class Saver:
                 kept.add(checkpoint.state.best_step)  # still needed if the run falls back to this one
         for checkpoint in checkpoints:
             if checkpoint.step not in kept:
-                durable.remove(checkpoint.path)
+                checkpoint.remove()
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
