@@ -34,9 +34,8 @@ from data_prep import open_corpus
 from pipeline.config import ModelConfig, PretrainConfig
 from pipeline.config.families import FAMILIES
 from pipeline.config.loader import load_config
-from pipeline.data.order import Stretch
 from pipeline.model.architecture import auto_class, fit_to_corpus, load_architecture, text_part
-from pipeline.model.fast.self_check import small_settings
+from pipeline.model.fast.toy import small_settings
 from pipeline.model.scorer import balancing_weight, shifted
 from pipeline.pretraining.task import pretraining_task
 
@@ -152,7 +151,7 @@ def verdict(objective, model, out, start=None):
     if before["eval/loss"] == result.metrics["eval/loss"]:
         return ["wrong loss", "two steps changed nothing"]
     if start:
-        first_rows = task.source(Stretch(ROWS, task.weights)).rows(1)
+        first_rows = task.phases[0].source.rows(1)
         losses["first evaluation"] = before["eval/loss"], stock_loss(start, objective, held_out)
         losses["first training"] = first_step["train/loss"], stock_loss(start, objective, first_rows, trains=True)
     for name, (ours, stock) in losses.items():

@@ -20,7 +20,7 @@ from benchmarks.results import report
 from blocktrain import pretrain
 from data_prep import prepare, train_tokenizer
 from pipeline.config import ModelConfig
-from pipeline.model.inputs import fit_inputs
+from pipeline.model.build import fit_inputs
 
 MODELS = {"mlm": "distilbert/distilbert-base-uncased", "causal": "distilbert/distilgpt2"}
 LARGE = "FacebookAI/xlm-roberta-base"

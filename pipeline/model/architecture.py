@@ -1,11 +1,9 @@
 """From the model section and the corpus's tokenizer to a transformers config."""
 
 import copy
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +13,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTraine
 from data_prep.common.errors import UserError, brief
 from pipeline.config import GivenModel, ModelConfig
 from pipeline.config.families import CAUSAL, CLASSIFIER, DENOISE, DENOISERS, FAMILIES, MLM, SPAN, Family
-from pipeline.model.adapting.input_settings import (
+from pipeline.model.fast.kernels import without_hub_kernels
+from pipeline.model.input_settings import (
     LENGTH_KEYS,
     VOCABULARY_KEY,
     check_adaptable,
@@ -23,7 +22,6 @@ from pipeline.model.adapting.input_settings import (
     role_id,
     vocabulary_settings,
 )
-from pipeline.model.fast.kernels import without_hub_kernels
 from pipeline.model.loading.adapter_folder import config_place
 from pipeline.system.notices import did_you_mean
 
@@ -43,7 +41,7 @@ def auto_class(family: Family) -> Any:
 
 @contextmanager
 def explained(doing: str) -> Iterator[None]:
-    """Around a load: transformers reports a bad name, shape or missing package with many exception types."""
+    """Turn a failed load into a UserError: transformers reports a bad name or shape with many exception types."""
     try:
         with without_hub_kernels():
             yield
@@ -60,7 +58,7 @@ def is_continued(config: ModelConfig) -> bool:
 
 
 def load_architecture(config: ModelConfig) -> PreTrainedConfig:
-    """With model.config and, for a continued model, model.positions. `fit_to_corpus` adds the rest."""
+    """Make the config, with model.config and a continued model's model.positions. `fit_to_corpus` adds the rest."""
     architecture = _configured(config)
     check_adaptable(config, architecture, is_continued(config))
     if config.positions and is_continued(config):
@@ -71,18 +69,20 @@ def load_architecture(config: ModelConfig) -> PreTrainedConfig:
 
 
 def as_stored(architecture: PreTrainedConfig, config: ModelConfig) -> PreTrainedConfig:
-    """With the vocabulary and the length that the weights of model.name have."""
-    is_transferred = config.vocabulary == "transfer"
-    if not (is_transferred or config.positions):
+    """Return the config with the vocabulary and the length that the weights of model.name have."""
+    if config.vocabulary == "same" and not config.positions:
         return architecture
     stored = _configured(config)
-    keys = [*LENGTH_KEYS, *filter(VOCABULARY_KEY.fullmatch, vars(stored) if is_transferred else [])]
+    keys = list(LENGTH_KEYS)
+    if config.vocabulary == "transfer":
+        keys += filter(VOCABULARY_KEY.fullmatch, vars(stored))
     architecture = copy.deepcopy(architecture)
     architecture.update({key: getattr(stored, key) for key in keys if hasattr(stored, key)})
     return architecture
 
 
 def _configured(config: ModelConfig) -> PreTrainedConfig:
+    """Find the config of model.name or model.type, and apply model.config."""
     if isinstance(config, GivenModel):
         return copy.deepcopy(config.module.config)
     if config.name:
@@ -98,10 +98,9 @@ def _configured(config: ModelConfig) -> PreTrainedConfig:
     else:
         with explained(f"make a config of model.type '{config.type}'"):
             stock = CONFIG_MAPPING[config.type]()
-        if (text := text_part(stock)) is not stock:
-            raise UserError(
-                f"{config.type} has parts besides its text model. Use that alone: its type is {text.model_type}."
-            )
+        if text_part(stock) is not stock:
+            kind = text_part(stock).model_type
+            raise UserError(f"{config.type} has parts besides its text model. Use that alone: its type is {kind}.")
     with explained("apply model.config"):
         changes = _changes(stock, config.config)
         architecture = overridden(stock, changes) if config.name else type(stock)(**changes)
@@ -110,13 +109,13 @@ def _configured(config: ModelConfig) -> PreTrainedConfig:
 
 
 def text_part(architecture: PreTrainedConfig) -> PreTrainedConfig:
-    """Of a multimodal model; any other is its own."""
+    """Return the config of a multimodal model's text model. Any other is its own."""
     text = getattr(architecture, "text_config", None)
     return text if isinstance(text, PreTrainedConfig) else architecture
 
 
 def _changes(stock: PreTrainedConfig, overrides: dict[str, Any]) -> dict[str, Any]:
-    """The new value of each top-level key that model.config touches."""
+    """Return the new value of each top-level key that model.config touches."""
     settings = stock.to_dict()
     known = {*settings, *stock.attribute_map}
     changes: dict[str, Any] = {}
@@ -134,19 +133,22 @@ def _changes(stock: PreTrainedConfig, overrides: dict[str, Any]) -> dict[str, An
             raise UserError(f"model.config.{key} holds no settings, so there is no model.config.{dotted_key}.")
         if key == "id2label" and inner:
             changes[key] = old | {int(number): label for number, label in value.items()}
+        elif key in REPLACED_WHOLE and not inner:
+            changes[key] = value
         else:
-            changes[key] = value if key in REPLACED_WHOLE and not inner else _merged(old, value, f"model.config.{key}")
+            changes[key] = _merged(old, value, f"model.config.{key}")
     return changes
 
 
 def _merged(old: Any, new: Any, place: str) -> Any:
-    """A nested override keeps the keys that it does not name, and a number in quotes is a number."""
+    """Apply an override. A nested one keeps the keys that it does not name, and a number in quotes is a number."""
     if isinstance(new, dict):
         old = old if isinstance(old, dict) else {}
         if "rope_type" in old and "type" in new:  # the older spelling, which the kept key would overrule
             new = {"rope_type": new["type"]} | new
         is_by_layer_type = place.endswith("rope_parameters") and any(isinstance(each, dict) for each in old.values())
-        if is_by_layer_type and (flat := [key for key, value in new.items() if not isinstance(value, dict | None)]):
+        flat = [key for key, value in new.items() if not isinstance(value, dict | None)]
+        if is_by_layer_type and flat:
             raise UserError(f"{place} is set for each of {', '.join(old)}. Write {place}.{min(old)}.{flat[0]}.")
         return old | {key: _merged(old.get(key), value, f"{place}.{key}") for key, value in new.items()}
     if isinstance(new, str) and not isinstance(old, str | bool):
@@ -158,7 +160,8 @@ def _merged(old: Any, new: Any, place: str) -> Any:
 
 def _check_trainable(architecture: PreTrainedConfig) -> None:
     kind = architecture.model_type
-    if key := key_that_loads_code(json.loads(architecture.to_json_string())):
+    key = key_that_loads_code(architecture.to_diff_dict())
+    if key:
         raise UserError(f"This {kind} config has {key}. Use unquantized weights, and model.attention for attention.")
     if kind == "mra":  # without it, transformers returns zeros for the attention and says nothing
         raise UserError("mra's attention needs a kernel from the Hub, and none is fetched. Choose another model.")
@@ -172,19 +175,20 @@ def _check_trainable(architecture: PreTrainedConfig) -> None:
 
 
 def layer_configs(architecture: PreTrainedConfig) -> list[PreTrainedConfig]:
-    """One for each layer. A setting that differs between layers cannot be read from the model's own config."""
+    """Return each layer's config. A setting that differs between layers cannot be read from the model's own."""
     if getattr(architecture, "is_heterogeneous", False):
         return list(architecture.per_layer_config)
     return [architecture] * max(1, getattr(architecture, "num_hidden_layers", None) or 0)
 
 
 def key_that_loads_code(settings: dict[str, Any]) -> str | None:
-    """These can name a kernel on the Hub, which transformers would fetch and run."""
+    """Find a key that can name a kernel on the Hub, which transformers would fetch and run."""
     for key, value in settings.items():
-        if value and re.fullmatch(r"_?(attn|experts)_implementation(_internal)?|quantization_config", key):
+        if value and re.fullmatch(r"_?(attn|experts)_implementation(_internal)?|quantization_config", str(key)):
             return key
-        if isinstance(value, dict) and (found := key_that_loads_code({str(k): v for k, v in value.items()})):
-            return found
+        inner = isinstance(value, dict) and key_that_loads_code(value)
+        if inner:
+            return inner
     return None
 
 
@@ -198,7 +202,7 @@ def overridden(architecture: PreTrainedConfig, changes: dict[str, Any]) -> PreTr
 
 
 def family_of(architecture: PreTrainedConfig, config: ModelConfig, named: str | None) -> Family:
-    """The kind of head to train: the one named, if this model has it, else the one it was made for."""
+    """Choose the kind of head to train: the one named, if this model has it, else the one it was made for."""
     if isinstance(config, GivenModel):
         own = family_of_object(config.module)
         possible = [family for family in FAMILIES.values() if family.auto_class == own.auto_class]
@@ -242,7 +246,7 @@ def fit_to_corpus(
     tokenizer: PreTrainedTokenizerBase,
     block_size: int,
 ) -> None:
-    """A new model takes its vocabulary, special ids and positions from the corpus, unless model.config has them.
+    """Give a new model the corpus's vocabulary, special ids and positions, unless model.config has them.
 
     A continued one takes the first two if it is transferred, and else nothing.
     """
@@ -252,7 +256,7 @@ def fit_to_corpus(
             architecture.update(vocabulary_settings(architecture, tokenizer, first))
         return
 
-    first_id = partial(role_id, tokenizer)
+    ids = {role: role_id(tokenizer, role) for role in ("pad", "bos", "eos", "cls", "sep", "mask")}
     given = {architecture.attribute_map.get(key, key) for key in config.config}
 
     def offer(key: str, value: int | None) -> None:
@@ -266,16 +270,16 @@ def fit_to_corpus(
     offer("vocab_size", needed)
     if architecture.vocab_size < needed:
         raise UserError(f"model.config.vocab_size is under the corpus's {needed} tokens. Raise it or leave it out.")
-    for role in ("pad", "bos", "eos", "cls", "sep", "mask"):
-        offer(f"{role}_token_id", first_id(role))
-    if family is MLM and getattr(architecture, "pad_token_id", first_id("pad")) is None:
+    for role, number in ids.items():
+        offer(f"{role}_token_id", number)
+    if family is MLM and getattr(architecture, "pad_token_id", ids["pad"]) is None:
         raise UserError("An encoder needs a padding token, and the corpus's tokenizer has none. Prep with another.")
-    if family is CAUSAL and first_id("pad") in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+    if family is CAUSAL and ids["pad"] in (tokenizer.bos_token_id, tokenizer.eos_token_id):
         offer("pad_token_id", None)  # its embedding would be zero, and never trained
     if family.is_encoder_decoder and "decoder_start_token_id" not in given:
-        architecture.decoder_start_token_id = first_id("eos" if family is DENOISE else "pad")
+        architecture.decoder_start_token_id = ids["eos" if family is DENOISE else "pad"]
     if getattr(architecture, "forced_eos_token_id", None) is not None:
-        offer("forced_eos_token_id", first_id("eos"))
+        offer("forced_eos_token_id", ids["eos"])
     if position_limit(architecture):
         first = first_position(skeleton(architecture, family, config))
         offer("max_position_embeddings", first + (config.positions or block_size))
@@ -287,7 +291,7 @@ def position_limit(architecture: PreTrainedConfig) -> int | None:
 
 
 def skeleton(architecture: PreTrainedConfig, family: Family, config: ModelConfig) -> PreTrainedModel:
-    """The model, for its shapes alone: without weights, unless it was given."""
+    """Build the model for its shapes alone: without weights, unless it was given."""
     if isinstance(config, GivenModel) and config.vocabulary == "same":
         return config.module
     with torch.device("meta"), explained(f"build this {architecture.model_type} model"):
@@ -297,14 +301,15 @@ def skeleton(architecture: PreTrainedConfig, family: Family, config: ModelConfig
 
 
 def first_position(model: PreTrainedModel) -> int:
-    """RoBERTa and its kin number positions from their padding id plus one."""
+    """Return the first token's position id. RoBERTa and its kin count from their padding id plus one."""
     tables = [module for name, module in model.named_modules() if name.endswith("position_embeddings")]
     padding = getattr(tables[0], "padding_idx", None) if tables else None
     return 0 if padding is None else padding + 1
 
 
 def check_length(architecture: PreTrainedConfig, first: int, length: int, setting: str) -> None:
-    if (limit := position_limit(architecture)) and length > limit - first:
+    limit = position_limit(architecture)
+    if limit and length > limit - first:
         raise UserError(
             f"{length} tokens are more than this {architecture.model_type} model has positions for. "
             f"Set {setting} to at most {limit - first}, or lengthen the model with model.positions={length}."

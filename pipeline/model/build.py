@@ -22,9 +22,11 @@ from pipeline.model.adapting.partial_training import (
     is_restricted,
     restrict_training,
 )
-from pipeline.model.architecture import auto_class, explained
+from pipeline.model.adapting.positions import lengthen
+from pipeline.model.adapting.transfer import take_vocabulary, transfer
+from pipeline.model.adapting.vocabulary import check_tokenizer, grow_embeddings, own_tokenizer
+from pipeline.model.architecture import auto_class, explained, is_continued
 from pipeline.model.fast.kernels import forget_hub_kernels
-from pipeline.model.inputs import fit_inputs
 from pipeline.model.loading.adapter_folder import ADAPTER_CONFIG, is_adapter
 from pipeline.model.loading.adapter_loading import load_adapted
 from pipeline.model.loading.pretrained import Origin, load_pretrained, loading_options
@@ -51,136 +53,71 @@ class ModelSpec:
 
     @property
     def is_continued(self) -> bool:
-        return isinstance(self.config, GivenModel) or bool(self.config.name and not self.config.from_scratch)
+        return is_continued(self.config)
 
 
 def build_model(spec: ModelSpec, weights: Tensors | None = None) -> tuple[PreTrainedModel, Origin]:
-    """The model to train. `weights` are those of a checkpoint.
+    """Build the model to train, as it is before step 1 or with a checkpoint's `weights`.
 
     This is the one place where a model is changed. A resume builds it in the same way, from the untransformed config.
     """
-    check_restrictions(spec.config)
+    config = spec.config
+    check_restrictions(config)
     if weights is None:
-        model, origin, new = _first_model(spec)
-        if is_restricted(spec.config):
-            announce_training(restrict_training(model, spec.config), spec.config, new)
-        return model, origin
+        return _first_model(spec)
 
-    names = {name: stock_name(name) if spec.config.lora.rank else name for name in weights}
-    model, origin = _saved_model(spec, {stock: weights[name] for name, stock in names.items() if stock})
-    restrict_training(model, spec.config)
-    if spec.config.lora.rank:
+    names = {name: stock_name(name) if config.lora.rank else name for name in weights}
+    stock_weights = {stock: weights[name] for name, stock in names.items() if stock}
+    if spec.is_stock:
+        model = stock_model(spec.architecture, spec.family, config, stock_weights)
+        model, origin = _transformed(model, spec, spec.tokenizer)
+    else:
+        model = _new_model(spec)
+        model, origin = _transformed(model, spec, fit_inputs(model, config, spec.tokenizer, may_be_foreign=False))
+        _check_fit(model, stock_weights)
+        seen = set()
+        for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+            if name in stock_weights and parameter in seen:  # a tied weight is saved once, so this one was not tied
+                owner, _, key = name.rpartition(".")
+                setattr(model.get_submodule(owner), key, nn.Parameter(parameter.clone(), parameter.requires_grad))
+            elif name in stock_weights:
+                seen.add(parameter)
+        model.load_state_dict(stock_weights, strict=False)
+    restrict_training(model, config)
+    if config.lora.rank:
         _check_fit(model, weights)
         model.load_state_dict({name: weights[name] for name, stock in names.items() if not stock}, strict=False)
     return model, origin
 
 
-def _first_model(spec: ModelSpec) -> tuple[PreTrainedModel, Origin, set[str]]:
-    """The model before step 1, and the names of those of a continued model's weights that it has not learnt."""
+def _first_model(spec: ModelSpec) -> tuple[PreTrainedModel, Origin]:
     config = spec.config
-    unused: Tensors = {}
+    untrained: Tensors = {}
     new: set[str] = set()
     if spec.is_continued and not isinstance(config, GivenModel):
         load = load_adapted if is_adapter(config.name) else load_pretrained
-        model, unused, new = load(config, spec.architecture, spec.family)
+        model, untrained, new = load(config, spec.architecture, spec.family)
     else:
         model = _new_model(spec)
     if config.lora.rank and not spec.is_continued:
         log.warning("model.lora is for a trained model. The random weights of this new one stay as they are.")
 
+    # Where only part of a continued model is trained, it matters which weights are new or changed.
     is_watched = spec.is_continued and is_restricted(config)
     loaded = digests(model) if is_watched else {}
     tokenizer = fit_inputs(model, config, spec.tokenizer, spec.has_corpus_tokenizer and spec.is_continued)
     fitted = digests(model) if is_watched else {}
-    model, origin = _finished(model, spec, tokenizer)
+    model, origin = _transformed(model, spec, tokenizer)
     final = digests(model) if is_watched and config.transform else fitted
 
     new |= {name for name, digest in fitted.items() if digest != loaded.get(name)} | (final.keys() - fitted.keys())
     named = dict(model.named_parameters(remove_duplicate=False))
     new &= named.keys()  # a transform may have removed some
     differing = new | {name for name, digest in final.items() if digest != loaded.get(name)}
-    to_learn = {name for name in new if named[name].requires_grad}  # not a sinusoidal table, say
-    return model, replace(origin, tensors=unused, differing=differing), to_learn
-
-
-def _saved_model(spec: ModelSpec, weights: Tensors) -> tuple[PreTrainedModel, Origin]:
-    if spec.is_stock:
-        model = stock_model(spec.architecture, spec.family, spec.config, weights)
-        if spec.generation:
-            model.generation_config = spec.generation
-        return model, Origin(spec.tokenizer, model.config)
-    model = _new_model(spec)
-    model, origin = _finished(model, spec, fit_inputs(model, spec.config, spec.tokenizer, False))
-    _load_weights(model, weights)
-    return model, origin
-
-
-def _finished(
-    model: PreTrainedModel, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase
-) -> tuple[PreTrainedModel, Origin]:
-    if spec.generation:
-        model.generation_config = spec.generation
-    origin = Origin(tokenizer, copy.deepcopy(model.config))
-    if spec.config.transform:
-        model = _transformed(model, Plugin.of(spec.config.transform))
-    forget_hub_kernels(model)
-    return model, origin
-
-
-def stock_model(
-    architecture: PreTrainedConfig, family: Family, config: ModelConfig, weights: Tensors
-) -> PreTrainedModel:
-    """Straight from these weights, without the time that random ones would take."""
-    options = loading_options(config)
-    with explained("load the checkpoint's weights"):
-        if type(architecture) in auto_class(family)._model_mapping:
-            model_class = auto_class(family)._model_mapping[type(architecture)]
-        else:
-            model_class = type(auto_class(family).from_config(architecture, **options))
-        model, report = model_class.from_pretrained(
-            None, config=architecture, state_dict=weights, output_loading_info=True, **options
-        )
-    own = model.state_dict()
-    if missing := [name for name in report["missing_keys"] if own[name].numel()]:  # an empty tensor is not saved
-        raise UserError(f"The checkpoint lacks {min(missing)}, which this model needs.")
-    return model
-
-
-def differing_tensors(model: PreTrainedModel, shapes: dict[str, tuple[int, ...]]) -> list[str]:
-    """The names that only one of the two has, or with another shape. A tied weight need come only once."""
-    own = model.state_dict(keep_vars=True)
-    given = {id(own[name]) for name in shapes if name in own}
-    missing = [name for name, tensor in own.items() if id(tensor) not in given and tensor.numel()]
-    return sorted(missing + [name for name, shape in shapes.items() if name not in own or own[name].shape != shape])
-
-
-def _check_fit(model: PreTrainedModel, weights: Tensors) -> None:
-    if differing := differing_tensors(model, {name: tensor.shape for name, tensor in weights.items()}):
-        raise UserError(
-            f"The checkpoint and the model differ in {len(differing)} tensors, such as {differing[0]}. "
-            "Give the model, or the model.transform, that the run began with."
-        )
-
-
-def _load_weights(model: PreTrainedModel, weights: Tensors) -> None:
-    _check_fit(model, weights)
-    seen = set()
-    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        if name in weights and parameter in seen:  # a tied weight is saved once, so this one was not tied
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, nn.Parameter(parameter.clone(), parameter.requires_grad))
-        elif name in weights:
-            seen.add(parameter)
-    model.load_state_dict(weights, strict=False)
-
-
-def _transformed(model: PreTrainedModel, transform: Plugin) -> PreTrainedModel:
-    function = load_user_code(transform.name)
-    with blame(transform.name):
-        model = function(model, **transform.args)
-    if not isinstance(model, PreTrainedModel):
-        raise UserError(f"{name_of(transform.name)} must return the transformers model, not {type(model).__name__}.")
-    return model
+    if is_restricted(config):
+        to_learn = {name for name in new if named[name].requires_grad}  # not a sinusoidal table, say
+        announce_training(restrict_training(model, config), config, to_learn)
+    return model, replace(origin, tensors=untrained, differing=differing)
 
 
 def _new_model(spec: ModelSpec) -> PreTrainedModel:
@@ -197,8 +134,83 @@ def _new_model(spec: ModelSpec) -> PreTrainedModel:
     return model
 
 
+def fit_inputs(
+    model: PreTrainedModel, config: ModelConfig, tokenizer: PreTrainedTokenizerBase, may_be_foreign: bool
+) -> PreTrainedTokenizerBase:
+    """Fit the model, in place, to the ids that it is to get and to how many. Return the tokenizer to export."""
+    kind = model.config.model_type
+    exported = tokenizer
+    added: dict[int, list[int]] = {}
+    if may_be_foreign:
+        exported, added = check_tokenizer(config, tokenizer, model.config.vocab_size)
+    if config.positions:
+        with explained(f"lengthen this {kind} model to model.positions"):
+            lengthen(model, config)
+        if may_be_foreign:
+            exported.model_max_length = config.positions
+    with explained(f"fit the embeddings of this {kind} model to the tokenizer"):
+        if config.vocabulary == "same":
+            grow_embeddings(model, max(tokenizer.get_vocab().values()) + 1, added)
+        elif may_be_foreign:
+            transfer(model, own_tokenizer(config), tokenizer)
+        else:
+            take_vocabulary(model, tokenizer, None)
+    return exported
+
+
+def _transformed(
+    model: PreTrainedModel, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase
+) -> tuple[PreTrainedModel, Origin]:
+    """Apply the generation settings and model.transform."""
+    if spec.generation:
+        model.generation_config = spec.generation
+    origin = Origin(tokenizer, copy.deepcopy(model.config))
+    if spec.config.transform:
+        plugin = Plugin.of(spec.config.transform)
+        function = load_user_code(plugin.name)
+        with blame(plugin.name):
+            model = function(model, **plugin.args)
+        if not isinstance(model, PreTrainedModel):
+            raise UserError(f"{name_of(plugin.name)} must return the transformers model, not {type(model).__name__}.")
+    forget_hub_kernels(model)
+    return model, origin
+
+
+def stock_model(
+    architecture: PreTrainedConfig, family: Family, config: ModelConfig, weights: Tensors
+) -> PreTrainedModel:
+    """Build a model straight from these weights, without the time that random ones would take."""
+    options = loading_options(config)
+    with explained("load the checkpoint's weights"):
+        if type(architecture) in auto_class(family)._model_mapping:
+            model_class = auto_class(family)._model_mapping[type(architecture)]
+        else:
+            model_class = type(auto_class(family).from_config(architecture, **options))
+        model, report = model_class.from_pretrained(
+            None, config=architecture, state_dict=weights, output_loading_info=True, **options
+        )
+    own = model.state_dict()
+    missing = [name for name in report["missing_keys"] if own[name].numel()]  # an empty tensor is not saved
+    if missing:
+        raise UserError(f"The checkpoint lacks {min(missing)}, which this model needs.")
+    return model
+
+
+def _check_fit(model: PreTrainedModel, weights: Tensors) -> None:
+    """Refuse weights of other names or shapes than the model's. A tied weight need come only once."""
+    own = model.state_dict(keep_vars=True)
+    given = {own[name] for name in weights if name in own}
+    differing = [name for name, tensor in own.items() if tensor not in given and tensor.numel()]
+    differing += [name for name, tensor in weights.items() if name not in own or own[name].shape != tensor.shape]
+    if differing:
+        raise UserError(
+            f"The checkpoint and the model differ in {len(differing)} tensors, such as {min(differing)}. "
+            "Give the model, or the model.transform, that the run began with."
+        )
+
+
 def model_fingerprint(config: ModelConfig) -> str | None:
-    """Recognises a model object, or a folder that has been moved, by samples of its weights."""
+    """Recognise a model object, or a folder that has been moved, by samples of its weights."""
     digest = xxhash.xxh3_64()
     if isinstance(config, GivenModel):
         for tensor in config.module.state_dict().values():

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 
-from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from pipeline.config.families import Family
@@ -35,12 +34,18 @@ class FlopCount:
         repeats = config.num_hidden_layers / config.num_hidden_groups if hasattr(config, "num_hidden_groups") else 1
         trunk = set(model.base_model.parameters())
         on_targets = {layer.weight for layer in narrowable_layers(model)} if family.name == "mlm" else set()
-        per_token = 0.0
-        per_target = 0.0 if output is None else full_size(output.weight)
-        per_target *= 1 if output is None or output.weight.requires_grad else FROZEN_SHARE
-        for name, weight in _hidden_matrices(model).items():
-            size = full_size(weight) * (active if ".experts." in name else repeats if "layer_groups" in name else 1)
-            size *= 1 if weight.requires_grad else FROZEN_SHARE
+        per_token = per_target = 0.0
+        if output is not None:
+            per_target = full_size(output.weight) * (1 if output.weight.requires_grad else FROZEN_SHARE)
+        looked_up = embedding_weights(model)
+        for name, weight in model.named_parameters():
+            if len(full_shape(weight)) < 2 or weight in looked_up:
+                continue
+            size = full_size(weight) * (1 if weight.requires_grad else FROZEN_SHARE)
+            if ".experts." in name:
+                size *= active
+            elif "layer_groups" in name:
+                size *= repeats
             reads_encoder = re.search(r"(EncDecAttention|encoder_attn)\.[kv]", name)
             in_decoder = family.is_encoder_decoder and "decoder." in name and not reads_encoder
             if in_decoder or weight not in trunk or "pooler" in name or weight in on_targets:
@@ -55,7 +60,7 @@ class FlopCount:
         )
 
     def _attention(self, length: float, targets: float) -> float:
-        """Multiplications in one row's forward pass: queries by keys, then weights by values."""
+        """Count the multiplications in one row's forward pass: queries by keys, then weights by values."""
         layers = self.layers
         config = layers[0]
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)
@@ -65,21 +70,12 @@ class FlopCount:
             reach = min(window, length) if kind == "sliding_attention" else length
             total += _width(layer) * reach * (length - reach / 2 if self.family.shifts_labels else length)
         if self.family.is_encoder_decoder:
-            decoder_layers = getattr(config, "num_decoder_layers", None) or getattr(
-                config, "decoder_layers", len(layers)
-            )
-            total += _width(layers[0]) * decoder_layers * targets * (targets / 2 + length)
+            depth = getattr(config, "num_decoder_layers", None) or getattr(config, "decoder_layers", len(layers))
+            total += _width(layers[0]) * depth * targets * (targets / 2 + length)
         return 2 * total
 
 
 def _width(layer: PreTrainedConfig) -> int:
-    """Of all attention heads together."""
+    """Return the width of all attention heads together."""
     heads = getattr(layer, "num_attention_heads", 0)
     return heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads) if heads else 0
-
-
-def _hidden_matrices(model: PreTrainedModel) -> dict[str, Tensor]:
-    looked_up = embedding_weights(model)
-    return {
-        name: each for name, each in model.named_parameters() if len(full_shape(each)) > 1 and each not in looked_up
-    }

@@ -39,7 +39,7 @@ class Window(NamedTuple):
 
 
 class TextScorer:
-    """It holds no weights, so it serves a stock model and one that is being trained alike."""
+    """Scores texts. It holds no weights, so it serves a stock model and one that is being trained alike."""
 
     def __init__(self, spec: ModelSpec, window: int | None = None) -> None:
         """`window` is the most tokens in a row, special ones included."""
@@ -63,21 +63,21 @@ class TextScorer:
         return self.encoder.encode([text])[0]
 
     def work(self, ids: np.ndarray) -> int:
-        """Roughly how many tokens go through the model."""
+        """Estimate how many tokens go through the model."""
         return len(ids) if self.is_causal else len(ids) * min(len(ids), self.room)
 
     @torch.no_grad()
     def log_probs(
         self, model: PreTrainedModel, texts: Sequence[np.ndarray], batch_tokens: int, rank: int = 0, processes: int = 1
     ) -> np.ndarray:
-        """In nats. Of several processes each finds a part of every sum, in equally many passes."""
+        """Score each text, in nats. Of several processes each finds a part of every sum, in equally many passes."""
         # Equal texts are scored once, so that rounding cannot tell them apart.
         firsts: dict[bytes, int] = {}
         first_of = [firsts.setdefault(ids.tobytes(), number) for number, ids in enumerate(texts)]
         windows = (window for number in firsts.values() for window in self._windows(number, texts[number]))
         batches = self._batches(windows, batch_tokens)
         sums = np.zeros(len(texts))
-        while turn := list(islice(batches, processes)):
+        for turn in iter(lambda: list(islice(batches, processes)), []):
             batch = turn[min(rank, len(turn) - 1)]
             scores = self._target_log_probs(model, batch)
             if rank < len(turn):  # else it only kept the others' collectives company
@@ -100,7 +100,7 @@ class TextScorer:
                 yield Window(text, ids[start : start + room], range(place - start, place - start + 1))
 
     def _batches(self, windows: Iterator[Window], batch_tokens: int) -> Iterator[list[Window]]:
-        """Of one length each, across texts: no padding to pay for, and none that a model could mind."""
+        """Batch windows of one length, across texts: no padding to pay for, and none that a model could mind."""
         waiting: dict[int, list[Window]] = defaultdict(list)
         most_targets = MOST_LOGITS // self.spec.architecture.vocab_size
         for window in windows:
@@ -133,7 +133,7 @@ class TextScorer:
 def logits_at(
     model: PreTrainedModel, inputs: Tensors, rows: list[int], columns: list[int], is_stock: bool = False
 ) -> Tensor:
-    """`model(**inputs).logits[rows, columns]`, without the work that only other positions need.
+    """Return `model(**inputs).logits[rows, columns]`, without the work that only other positions need.
 
     `is_stock` says that no code of the user's has changed the model.
     """
@@ -154,29 +154,31 @@ def logits_at(
 
 
 def causal_opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What the first token is predicted from: the tokenizer's own opening, else the end of the document before."""
+    """Return what the first token is predicted from: the tokenizer's own opening, else the end of a document."""
     marks = [tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.bos_token_id]
-    if not (opening := added_around(tokenizer)[0] or [mark for mark in marks if mark is not None][:1]):
+    opening = added_around(tokenizer)[0] or [mark for mark in marks if mark is not None][:1]
+    if not opening:
         raise UserError("The model's tokenizer has no token that starts or ends a text. Give it an eos_token.")
     return opening
 
 
 def longest_row(spec: ModelSpec, wanted: int) -> int:
-    """`wanted`, or as many tokens as the model has positions for."""
-    if not (limit := position_limit(spec.architecture)):
+    """Return `wanted`, or as many tokens as the model has positions for."""
+    limit = position_limit(spec.architecture)
+    if not limit:
         return wanted
     return min(wanted, limit - first_position(skeleton(spec.architecture, spec.family, spec.config)))
 
 
 def plain_encoder(tokenizer: PreTrainedTokenizerBase) -> Encoder:
-    """As in prep, a special token's string in a text is ordinary text."""
+    """Make an encoder for which, as in prep, a special token's string is ordinary text."""
     encoder = Encoder(tokenizer, parse_special=False)
     encoder.distrust()  # the model takes far longer than any tokenizer, so the reference will do
     return encoder
 
 
 def check_ids(ids: np.ndarray, spec: ModelSpec) -> None:
-    """A run's model has grown to fit the corpus's tokenizer. Any other may have been saved with the wrong one."""
+    """Refuse a model that was saved with the wrong tokenizer. A run's own has grown to fit the corpus's."""
     size = spec.architecture.vocab_size
     if not spec.has_corpus_tokenizer and ids.max() >= size:
         raise UserError(f"The tokenizer gives the id {ids.max()}, and the model has {size} tokens. They do not match.")

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pipeline.config import OptimConfig
+from pipeline.system.notices import require_extra
 
 BLOCK = 256
 BLOCKS_AT_ONCE = 2**14
@@ -19,6 +20,7 @@ DESCRIBING_KEYS = {"absmax1", "absmax2", "qmap1", "qmap2"}
 
 
 def adamw_8bit(groups: list[dict[str, Any]], config: OptimConfig, distributed_tensors: bool) -> Optimizer:
+    require_extra("torchao" if distributed_tensors else "bitsandbytes", "optim.name=adamw_8bit")
     if distributed_tensors:  # bitsandbytes cannot take them
         from torchao.optim import AdamW8bit
     else:
@@ -35,7 +37,7 @@ class Quantized(NamedTuple):
 
     @classmethod
     def of(cls, state: Mapping[str, Any], key: str, local: Tensor) -> "Quantized | None":
-        """`local` is this process's part of `state[key]`."""
+        """View a moment, if it is quantized. `local` is this process's part of `state[key]`."""
         if hasattr(local, "codes"):
             moment: Any = local
             return cls(moment.codes.view(-1), moment.scale, moment.qmap)

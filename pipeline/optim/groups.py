@@ -40,10 +40,9 @@ def _rules(names: dict[nn.Parameter, list[str]], groups: list[Group]) -> dict[Te
         found = [parameter for parameter, own in names.items() if any(map(pattern.search, own))]
         taken = [parameter for parameter in found if parameter not in rules]
         if not found:
-            first, *_, last = 2 * [own[0] for own in names.values()]
-            raise UserError(
-                f"optim.groups: '{group.match}' matches no trained weight. Their names go from {first} to {last}."
-            )
+            every = [own[0] for own in names.values()]
+            span = f"Their names go from {every[0]} to {every[-1]}."
+            raise UserError(f"optim.groups: '{group.match}' matches no trained weight. {span}")
         if not taken:
             raise UserError(f"optim.groups: an earlier group has all that '{group.match}' matches. Put it first.")
         if group.weight_decay and all(parameter.ndim <= 1 for parameter in taken):

@@ -1,13 +1,12 @@
 """Muon, with the arithmetic and the state of torch's, but on stacks of matrices that the processes share out."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from math import ceil, sqrt
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import pad
 
@@ -24,9 +23,9 @@ STACK_ELEMENTS = 2**27  # in one process, which bounds the temporaries
 class Muon(torch.optim.Optimizer):
     """`replicas` is the process group of DDP. Parameters that FSDP has sharded bring their own."""
 
-    def __init__(self, parameters: list[nn.Parameter], lr: float, weight_decay: float, replicas: Any = None) -> None:
+    def __init__(self, parameters: list[Any], lr: float, weight_decay: float, replicas: Any = None) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
-        first = parameters[0]
+        first = self.param_groups[0]["params"][0]
         self.is_sharded = isinstance(first, DTensor)
         self.group = first.device_mesh.get_group("shard") if isinstance(first, DTensor) else replicas
         self.count = self.group.size() if self.group else 1
@@ -34,16 +33,14 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for settings in self.param_groups:
-            for parameters in self._of_one_shape([each for each in settings["params"] if each.grad is not None]):
-                self._update(parameters, settings["lr"], settings["weight_decay"])
-
-    def _of_one_shape(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-        by_shape = defaultdict(list)
-        for parameter in parameters:
-            by_shape[parameter.shape].append(parameter)
-        for shape, alike in by_shape.items():
-            most = self.count * max(1, STACK_ELEMENTS // shape.numel())
-            yield from (alike[start : start + most] for start in range(0, len(alike), most))
+            by_shape = defaultdict(list)
+            for parameter in settings["params"]:
+                if parameter.grad is not None:
+                    by_shape[parameter.shape].append(parameter)
+            for shape, alike in by_shape.items():
+                most = self.count * max(1, STACK_ELEMENTS // shape.numel())
+                for start in range(0, len(alike), most):
+                    self._update(alike[start : start + most], settings["lr"], settings["weight_decay"])
 
     def _update(self, parameters: list[Any], lr: float, weight_decay: float) -> None:
         for parameter in parameters:
@@ -92,13 +89,13 @@ class Muon(torch.optim.Optimizer):
 
 
 def _directions(gradients: list[Tensor], momenta: list[Tensor]) -> Tensor:
-    """Nesterov's, as one stack. In bf16 only where that is native: emulated, it takes twenty times as long."""
+    """Stack Nesterov's directions. In bf16 only where that is native: emulated, it takes twenty times as long."""
     stack = torch.stack(torch._foreach_lerp(gradients, momenta, MOMENTUM))
     return stack.bfloat16() if has_native_bf16(stack.device) else stack.float()
 
 
 def orthogonalised(stack: Tensor) -> Tensor:
-    """Each matrix with its singular values moved near 1, by a Newton-Schulz iteration."""
+    """Move each matrix's singular values near 1, by a Newton-Schulz iteration."""
     is_tall = stack.shape[1] > stack.shape[2]
     stack = stack.mT if is_tall else stack  # the Gram matrix is then the smaller one
     stack = stack / torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).clamp(min=1e-7)

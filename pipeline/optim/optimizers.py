@@ -1,7 +1,5 @@
 """Build the optimizer that the config names."""
 
-from collections.abc import Container
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +15,7 @@ from pipeline.config.loader import load_config
 from pipeline.optim.eight_bit import adamw_8bit
 from pipeline.optim.groups import Rules, parameter_groups
 from pipeline.optim.muon import Muon
-from pipeline.optim.whole_tensors import Groups, MakeOptimizer, OnWholeTensors
-from pipeline.system.notices import require_extra
+from pipeline.optim.whole_tensors import Groups, OnWholeTensors
 from pipeline.system.parameters import embedding_weights
 
 
@@ -31,7 +28,7 @@ def make_optimizer(
     betas: tuple[float, float] = OptimConfig.betas,
     eps: float = OptimConfig.eps,
 ) -> Optimizer:
-    """The optimizer that `pretrain` would make from these `optim` settings, for a loop of your own or `Trainer`."""
+    """Make the optimizer that `pretrain` would from these `optim` settings, for a loop of your own or `Trainer`."""
     settings = {"name": name, "lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps}
     return build_optimizer(model, load_config(PretrainConfig, {"optim": settings}).optim)
 
@@ -39,28 +36,38 @@ def make_optimizer(
 def build_optimizer(
     model: PreTrainedModel, config: OptimConfig, replicas: Any = None, rules: Rules | None = None
 ) -> Optimizer:
-    """Call it after FSDP's sharding, which replaces the parameters. `replicas` is DDP's process group."""
+    """Build the optimizer, after FSDP's sharding has replaced the parameters. `replicas` is DDP's process group."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     distributed = any(isinstance(parameter, DTensor) for parameter in trained)
 
     def grouped(parameters: list[nn.Parameter]) -> Groups:
         return parameter_groups(parameters, config.weight_decay, rules or {})
 
-    def beside_adamw(make: MakeOptimizer, dimensions: Container[int]) -> Optimizer:
-        embeddings = embedding_weights(model)
-        hidden = [p for p in trained if p.ndim in dimensions and p not in embeddings]
-        rest = [p for p in trained if p.ndim not in dimensions or p in embeddings]
-        parts = (make, hidden), (partial(_adamw, config), rest)
-        return Combined(*(make_part(grouped(parameters)) for make_part, parameters in parts if parameters))
+    if config.name in ("adamw", "adamw_8bit", "muon"):
+        # Embeddings have rare, large gradients, which suit neither 8 bits nor Muon. AdamW takes them, and the vectors.
+        dimensions = {"adamw": range(0), "muon": range(2, 3), "adamw_8bit": range(2, 9)}[config.name]
+        embeddings = embedding_weights(model) if dimensions else set()
+        hidden = grouped([p for p in trained if p.ndim in dimensions and p not in embeddings])
+        rest = grouped([p for p in trained if p.ndim not in dimensions or p in embeddings])
+        parts: list[Optimizer] = []
+        if hidden and config.name == "muon":
+            parts.append(Muon(hidden, config.lr, config.weight_decay, replicas))
+        elif hidden:
+            parts.append(adamw_8bit(hidden, config, distributed))
+        if rest:
+            parts.append(torch.optim.AdamW(rest, lr=config.lr, betas=config.betas, eps=config.eps, fused=True))
+        return parts[0] if config.name == "adamw" else Combined(*parts)
 
-    if config.name == "adamw":
-        return _adamw(config, grouped(trained))
-    if config.name == "adamw_8bit":  # embeddings have rare, large gradients, which 8 bits make unstable
-        require_extra("torchao" if distributed else "bitsandbytes", "optim.name=adamw_8bit")
-        return beside_adamw(lambda hidden: adamw_8bit(hidden, config, distributed), range(2, 9))
-    if config.name == "muon":
-        return beside_adamw(partial(_muon, config, replicas), [2])
-    make = partial(_adafactor if config.name == "adafactor" else _users_own, config)
+    def make(groups: Groups) -> Optimizer:
+        if config.name == "adafactor":
+            return torch.optim.Adafactor(groups, lr=config.lr)
+        function = load_user_code(config.name)
+        with blame(config.name):
+            optimizer = function(groups, lr=config.lr, **config.args)
+        if not isinstance(optimizer, Optimizer):
+            raise UserError(f"{name_of(config.name)} must return a torch optimizer, not {type(optimizer).__name__}.")
+        return optimizer
+
     return OnWholeTensors(make, grouped(trained)) if distributed else make(grouped(trained))
 
 
@@ -80,7 +87,7 @@ class Combined(Optimizer):
             part.step()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Part by part, since each knows the dtypes of its state. Accelerate calls it even on a new optimizer."""
+        """Load part by part, since each knows the dtypes of its state. Accelerate calls it even on a new optimizer."""
         owners = [self.owners[id(group)] for group in self.param_groups]
         self.state.clear()
         for part in self.parts:
@@ -92,27 +99,3 @@ class Combined(Optimizer):
         # Loading has replaced the groups.
         self.param_groups = [group for part in self.parts for group in part.param_groups]
         self.owners = {id(group): part for part in self.parts for group in part.param_groups}
-
-
-def _adamw(config: OptimConfig, groups: Groups) -> Optimizer:
-    return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
-
-
-def _muon(config: OptimConfig, replicas: Any, groups: Groups) -> Optimizer:
-    muon = Muon(groups[0]["params"], config.lr, config.weight_decay, replicas)
-    for group in groups[1:]:
-        muon.add_param_group(group)
-    return muon
-
-
-def _adafactor(config: OptimConfig, groups: Groups) -> Optimizer:
-    return torch.optim.Adafactor(groups, lr=config.lr)
-
-
-def _users_own(config: OptimConfig, groups: Groups) -> Optimizer:
-    make = load_user_code(config.name)
-    with blame(config.name):
-        optimizer = make(groups, lr=config.lr, **config.args)
-    if not isinstance(optimizer, Optimizer):
-        raise UserError(f"{name_of(config.name)} must return a torch optimizer, not {type(optimizer).__name__}.")
-    return optimizer

@@ -9,7 +9,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 Groups = list[dict[str, Any]]
-MakeOptimizer = Callable[[Groups], Optimizer]
 
 
 class OnWholeTensors(Optimizer):
@@ -18,10 +17,10 @@ class OnWholeTensors(Optimizer):
     So the state and the work are shared out, and the arithmetic is that of a single process.
     """
 
-    def __init__(self, make: MakeOptimizer, groups: Groups) -> None:
+    def __init__(self, make: Callable[[Groups], Optimizer], groups: Groups) -> None:
         parameters = [parameter for group in groups for parameter in group["params"]]
         self.group = parameters[0].device_mesh.get_group("shard")
-        self.stand_ins = {parameter: nn.Parameter(_hollow(parameter)) for parameter in parameters}
+        self.stand_ins = {parameter: nn.Parameter(_placeholder(parameter)) for parameter in parameters}
         self.inner = make([group | {"params": [self.stand_ins[p] for p in group["params"]]} for group in groups])
         originals = {stand_in: parameter for parameter, stand_in in self.stand_ins.items()}
         outer = [_settings(g) | {"params": [originals[p] for p in g["params"]]} for g in self.inner.param_groups]
@@ -53,16 +52,16 @@ class OnWholeTensors(Optimizer):
             first_row = self.group.rank() * -(-len(weight) // self.group.size())
             local.copy_(weight[first_row : first_row + len(local)])
             stand_in.grad = None
-            stand_in.data = _hollow(parameter)
+            stand_in.data = _placeholder(parameter)
             if owner == self.group.rank():
                 self.state[parameter] = self.inner.state[stand_in]
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    """Those that change during a run."""
+    """Return the settings that change during a run."""
     return {key: group[key] for key in ("lr", "weight_decay") if key in group}
 
 
-def _hollow(parameter: Any) -> torch.Tensor:
-    """The parameter's shape without its memory."""
+def _placeholder(parameter: Any) -> torch.Tensor:
+    """Make a tensor of the parameter's shape without its memory."""
     return parameter.to_local().new_zeros(()).expand(parameter.shape).detach()

@@ -12,15 +12,9 @@ from pipeline.config import RunConfig
 from pipeline.config.settled import Execution, Precision, Speedups
 from pipeline.launch.processes import Processes
 from pipeline.model.fast.attention import BLOCK, needs_mask, use_flex
-from pipeline.model.fast.flex_check import flex_obstacle
-from pipeline.model.fast.self_check import DIFFERS, SelfCheck, head_obstacle
+from pipeline.model.fast.self_check import DIFFERS, SelfCheck, check_head
 from pipeline.runs.saved_run import Choices
-from pipeline.system.hardware import (
-    device_name,
-    missing_compiler,
-    release_memory,
-    versions,
-)
+from pipeline.system.hardware import device_name, missing_compiler, release_memory, versions
 from pipeline.system.parameters import parameter_count
 from pipeline.training.task import Phase, Task
 
@@ -32,18 +26,18 @@ ROUGH_FLOPS = {"cuda": 5e13, "cpu": 1e11}
 def checked_conditions(
     config: RunConfig, speedups: Speedups, precision: Precision, processes: Processes
 ) -> dict[str, Any]:
-    """What the comparison of the fast paths with the stock model holds for."""
+    """Return what the comparison of the fast paths with the stock model holds for."""
     machine = {"device": device_name(processes.device), "versions": versions()}
     return vars(speedups) | {"precision": precision, "attention": config.model.attention} | machine
 
 
 def first_reason(processes: Processes, own: str | None) -> str | None:
-    """What one process cannot do, none does."""
+    """Return the first process's reason against a path: what one process cannot do, none does."""
     return next(filter(None, processes.gather(own)), None)
 
 
 def settle_flex(model: PreTrainedModel, task: Task, phase: Phase, execution: Execution, processes: Processes) -> None:
-    """Flex attention in place of a dense mask."""
+    """Give the model flex attention in place of a dense mask, where that pays and passes its check."""
     device = processes.device
     length = phase.shape.longest
     has_blocks_to_skip = length > BLOCK and needs_mask(model.config, phase.scoring.isolate_documents, length)
@@ -51,31 +45,13 @@ def settle_flex(model: PreTrainedModel, task: Task, phase: Phase, execution: Exe
         return
     # The check's small model knows nothing of what the user's code has done.
     reason = missing_compiler(device) if task.model.is_stock else "your own code builds or changes the model"
-    reason = reason or flex_obstacle(model, phase.scoring, execution.speedups, execution.precision, device, length)
+    reason = reason or SelfCheck(model, phase.scoring, length).flex(execution.speedups, device, execution.precision)
     release_memory()  # or the micro-batch would be sized without what the check has used
-    if reason := first_reason(processes, reason):
+    reason = first_reason(processes, reason)
+    if reason:
         log.info(f"Attention has a dense mask, since flex attention is off: {reason}.")
     else:
         use_flex(model)
-
-
-def _check_model(check: SelfCheck, trains: bool, is_conclusive: bool) -> None:
-    """Refuse a model that cannot take a step, or that would learn nothing from it."""
-    kind = check.original.config.model_type
-    scoring = check.scoring
-    failures = {}
-    if trains and scoring.family.is_language_model and not scoring.own_loss:
-        failures[f"takes a step of the {scoring.family.name} objective"] = check.training()
-    if scoring.family.shifts_labels:
-        if (reason := check.look_ahead()) == DIFFERS:
-            raise UserError(f"This {kind} model sees the tokens that it is to predict. Use a decoder.")
-        failures["cannot see the tokens that it is to predict"] = reason
-    for claim, reason in failures.items():
-        message = f"It is not shown that this {kind} model {claim}: {reason}."
-        if reason and is_conclusive:
-            raise UserError(f"{message} Check model.config, or choose another model.")
-        if reason:
-            log.warning(f"{message}")
 
 
 def settle_speedups(
@@ -88,17 +64,33 @@ def settle_speedups(
     precision: Precision,
     no_compiler: str | None,
 ) -> Speedups:
+    """Check the model, and choose the fast head, gradient checkpointing and compile. `steps` are those left."""
     config = task.config
     asked = config.train
     scoring = phase.scoring
     check = SelfCheck(model, scoring, phase.shape.longest)
     # On the host, a failure proves nothing if the kernels need the GPU or the user's objective gives further inputs.
     has_own_objective = task.identity.get("objective.name", scoring.family.name) != scoring.family.name
-    _check_model(check, trains=steps > 0, is_conclusive=processes.device.type == "cpu" and not has_own_objective)
-    if scoring.isolate_documents and (reason := check.isolation()):
-        raise UserError(f"data.isolate_documents cannot be used with {model.config.model_type}: {reason}. Turn it off.")
+    is_conclusive = processes.device.type == "cpu" and not has_own_objective
+    kind = model.config.model_type
+    claims = {}
+    if steps > 0 and scoring.family.is_language_model and not scoring.own_loss:
+        claims[f"takes a step of the {scoring.family.name} objective"] = check.training()
+    if scoring.family.shifts_labels:
+        reason = claims["cannot see the tokens that it is to predict"] = check.look_ahead()
+        if reason == DIFFERS:
+            raise UserError(f"This {kind} model sees the tokens that it is to predict. Use a decoder.")
+    for claim, reason in claims.items():
+        message = f"It is not shown that this {kind} model {claim}: {reason}."
+        if reason and is_conclusive:
+            raise UserError(f"{message} Check model.config, or choose another model.")
+        if reason:
+            log.warning(message)
+    reason = check.isolation() if scoring.isolate_documents else None
+    if reason:
+        raise UserError(f"data.isolate_documents cannot be used with {kind}: {reason}. Turn it off.")
 
-    def decide(key: str, is_worthwhile: bool, obstacle: Callable[[], str | None]) -> bool:
+    def decide(key: str, is_worthwhile: bool, find_reason: Callable[[], str | None]) -> bool:
         wish = getattr(asked, key)
         is_wanted = wish
         if wish == "auto":
@@ -106,7 +98,7 @@ def settle_speedups(
             is_wanted = is_worthwhile if chosen is None else chosen
         if not is_wanted:
             return False
-        reason = obstacle()
+        reason = find_reason()
         if reason and wish != "auto":
             raise UserError(f"train.{key} cannot be used with this model here: {reason}. Set train.{key}=false.")
         if reason:
@@ -121,14 +113,14 @@ def settle_speedups(
 
     has_head = scoring.own_loss is None and model.get_output_embeddings() is not None
 
-    def fast_head_obstacle() -> str | None:
+    def check_fast_head() -> str | None:
         if not has_head:
             return "the loss is not a language model's cross-entropy"
         # The shrunken copy knows nothing of what the user's code has done to the model.
-        reason = None if task.model.is_stock else head_obstacle(model, scoring.family)
+        reason = None if task.model.is_stock else check_head(model, scoring.family)
         return reason or differs(Speedups(fast_head=True))
 
-    fast_head = decide("fast_head", has_head, fast_head_obstacle)
+    fast_head = decide("fast_head", has_head, check_fast_head)
     checkpointing = decide("gradient_checkpointing", False, lambda: differs(Speedups(fast_head, True)))
     compiled = Speedups(fast_head, checkpointing, True if asked.compile == "auto" else asked.compile)
 

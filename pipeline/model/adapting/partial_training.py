@@ -22,9 +22,10 @@ def is_restricted(config: ModelConfig) -> bool:
 
 
 def check_restrictions(config: ModelConfig) -> None:
-    """What can be refused without the model."""
+    """Refuse what is wrong whatever the model."""
     lora = config.lora
-    if not lora.rank and (given := [key for key, value in vars(lora).items() if value != getattr(LoraConfig(), key)]):
+    given = [key for key, value in vars(lora).items() if value != getattr(LoraConfig(), key)]
+    if given and not lora.rank:
         raise UserError(f"model.lora.{given[0]} has no effect without a rank. Set model.lora.rank, as to 16.")
     if lora.rank:
         require_extra("peft", "model.lora")
@@ -38,7 +39,7 @@ def check_restrictions(config: ModelConfig) -> None:
 
 
 def restrict_training(model: PreTrainedModel, config: ModelConfig) -> PreTrainedModel:
-    """The same model, in which only what is to be trained has `requires_grad`. It may be on the meta device."""
+    """Leave `requires_grad` only on what is to be trained, and return the model. It may be on the meta device."""
     if not is_restricted(config):
         return model
     check_restrictions(config)
@@ -59,11 +60,13 @@ def _add_adapters(model: PreTrainedModel, rank: int, lora: LoraConfig, frozen: s
         raise UserError("This model already has peft's layers. Merge them first, or leave model.lora out.")
     in_full = task_head(model) - frozen
     for pattern in lora.also_train:
-        if not (found := _parameters_matching(model, [pattern], "model.lora.also_train") - frozen):
+        found = _parameters_matching(model, [pattern], "model.lora.also_train") - frozen
+        if not found:
             raise UserError(f"model.lora.also_train: model.freeze takes all that '{pattern}' matches. Drop one.")
         in_full |= found
     targets = _targets(model, lora.targets, frozen | in_full)
-    if rank > (most := max(min(layer.weight.shape) for layer in targets.values())):
+    most = max(min(layer.weight.shape) for layer in targets.values())
+    if rank > most:
         raise UserError(f"model.lora.rank is {rank}, and no weight to adapt has a rank above {most}. Lower it.")
     settings = peft.LoraConfig(
         r=rank,
@@ -75,14 +78,15 @@ def _add_adapters(model: PreTrainedModel, rank: int, lora: LoraConfig, frozen: s
     with explained(f"add adapters to this {model.config.model_type} model"):
         peft.inject_adapter_in_model(settings, model)  # unlike a PeftModel, it stays a transformers model
     # peft matches by the end of a name, and rewrites the targets of some models.
-    if others := {name for name, module in model.named_modules() if hasattr(module, "base_layer")} ^ targets.keys():
+    others = {name for name, module in model.named_modules() if hasattr(module, "base_layer")} ^ targets.keys()
+    if others:
         raise UserError(f"peft adapts other layers than were asked for, such as {min(others)}. Set model.lora.targets.")
     for parameter in in_full:
         parameter.requires_grad_(True)
 
 
 def task_head(model: PreTrainedModel) -> set[Tensor]:
-    """A classifier's own layers and its pooler, which LoRA trains in full. A language model has none."""
+    """Return a classifier's own layers and its pooler, which LoRA trains in full. A language model has none."""
     if model.get_output_embeddings() is not None:
         return set()
     body = {parameter for name, parameter in model.base_model.named_parameters() if "pooler" not in name}
@@ -90,7 +94,7 @@ def task_head(model: PreTrainedModel) -> set[Tensor]:
 
 
 def _targets(model: PreTrainedModel, patterns: list[str], taken: set[Tensor]) -> dict[str, nn.Linear | Conv1D]:
-    """A layer that shares its weight could not be merged, and the output layer is the fast head's."""
+    """Choose the layers to adapt. One that shares its weight could not be merged, and the output layer is fused."""
     shared = shared_weights(model)
     linear = {
         name: module
@@ -105,7 +109,8 @@ def _targets(model: PreTrainedModel, patterns: list[str], taken: set[Tensor]) ->
     choices = {f"'{each}'": _matching(each, linear, "model.lora.targets", "linear layer") for each in patterns}
     chosen: set[str] = set()
     for what, names in (choices or {"the default": default}).items():
-        if not (free := {name for name in names if linear[name].weight not in taken}):
+        free = {name for name in names if linear[name].weight not in taken}
+        if not free:
             raise UserError(
                 f"model.lora.targets: {what} leaves no layer to adapt that is neither frozen nor trained in full."
             )
@@ -114,19 +119,20 @@ def _targets(model: PreTrainedModel, patterns: list[str], taken: set[Tensor]) ->
 
 
 def _parameters_matching(model: PreTrainedModel, patterns: list[str], setting: str) -> set[Tensor]:
-    """A tied weight is one, whichever of its names matches."""
+    """Find the parameters. A tied weight is one, whichever of its names matches."""
     named = dict(model.named_parameters(remove_duplicate=False))
     return {named[name] for pattern in patterns for name in _matching(pattern, named, setting, "parameter")}
 
 
 def _matching(pattern: str, names: Collection[str], setting: str, kind: str) -> set[str]:
-    if not (found := {name for name in names if re.search(pattern, name)}):
+    found = {name for name in names if re.search(pattern, name)}
+    if not found:
         raise UserError(f"{setting}: '{pattern}' matches no {kind}. This model has: {listed(names)}.")
     return found
 
 
 def digests(model: PreTrainedModel) -> dict[str, int]:
-    """To tell later which weights were changed, by whatever means."""
+    """Hash each weight, to tell later which weights were changed, by whatever means."""
     return {
         name: xxhash.xxh3_64_intdigest(parameter.detach().float().contiguous().numpy())
         for name, parameter in model.named_parameters()
@@ -134,12 +140,13 @@ def digests(model: PreTrainedModel) -> dict[str, int]:
 
 
 def announce_training(model: PreTrainedModel, config: ModelConfig, new: Iterable[str]) -> None:
-    """`new` are the stock names of weights that did not come with the model, and so need training."""
+    """Say how much is trained. `new` are the stock names of weights that did not come with the model."""
     named = dict(model.named_parameters(remove_duplicate=False))
-    named |= {stock: each for name, each in named.items() if (stock := stock_name(name))}
+    named |= {stock_name(name) or name: each for name, each in named.items()}
     idle = [name for name in new if not named[name].requires_grad]
     asked = {each for name, each in named.items() if any(re.search(p, name) for p in config.freeze)}
-    if config.lora.rank and (forgotten := [name for name in idle if named[name] not in asked]):
+    forgotten = [name for name in idle if named[name] not in asked]
+    if config.lora.rank and forgotten:
         patterns = config.lora.also_train + sorted({re.sub(r"\b\d+\b", "[0-9]+", name) for name in forgotten})
         raise UserError(
             f"These are new or changed, and LoRA would never train them: {listed(forgotten)}. "

@@ -6,25 +6,27 @@ from transformers import PreTrainedModel
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
 from pipeline.config import ModelConfig
-from pipeline.model.adapting.input_settings import length_settings
-from pipeline.model.adapting.reshaping import hollow, reconfigure, resized_tensors
+from pipeline.model.adapting.reshaping import reconfigure, resized_tensors, weightless
 from pipeline.model.architecture import first_position
+from pipeline.model.input_settings import length_settings
 
 
 @torch.no_grad()
 def lengthen(model: PreTrainedModel, config: ModelConfig) -> None:
-    """A learned table keeps its rows and goes on with copies of them, so that neighbours stay alike."""
+    """Lengthen the model in place. A learned table goes on with copies of its rows, so that neighbours stay alike."""
     first = first_position(model)
-    if not (changes := length_settings(model.config, config, first)):
+    changes = length_settings(model.config, config, first)
+    if not changes:
         return
     old = model.config.max_position_embeddings - first
     added = changes["max_position_embeddings"] - first - old
-    longer = hollow(model, changes)
+    longer = weightless(model, changes)
     how = "rotary positions are rescaled" if "rope_parameters" in changes else "its positions are computed as before"
     for name, table, _ in resized_tensors(model, changes):
         owner, _, key = name.rpartition(".")
         module = longer.get_submodule(owner)
-        if not (fresh := getattr(module, key)).is_meta:  # a buffer
+        fresh = getattr(module, key)
+        if not fresh.is_meta:  # a buffer
             table.data = fresh
         elif hasattr(module, "create_weight"):  # sinusoids
             table.data = torch.cat([table, module.create_weight()[len(table) :]])

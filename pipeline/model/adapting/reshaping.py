@@ -1,6 +1,6 @@
 """Give a model other settings in place, so that it is what transformers would build from them.
 
-Modules keep copies of their settings, and buffers computed from them. Two hollow models, one built with the old
+Modules keep copies of their settings, and buffers computed from them. Two weightless models, one built with the old
 settings and one with the new, show which those are in any architecture.
 """
 
@@ -9,14 +9,12 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-PLAIN = int | float | str | None
 
-
-def hollow(model: PreTrainedModel, changes: dict[str, Any]) -> PreTrainedModel:
-    """A model of the same class, with real buffers but no weights."""
+def weightless(model: PreTrainedModel, changes: dict[str, Any]) -> PreTrainedModel:
+    """Build a model of the same class, with real buffers but no weights."""
     architecture = copy.deepcopy(model.config)
     architecture.update(changes)
     architecture._attn_implementation = "eager"
@@ -25,8 +23,8 @@ def hollow(model: PreTrainedModel, changes: dict[str, Any]) -> PreTrainedModel:
 
 
 def resized_tensors(model: PreTrainedModel, changes: dict[str, Any]) -> list[tuple[str, Tensor, int]]:
-    """The saved tensors to which the changes would give another size, each with its name and that axis."""
-    before, after = (hollow(model, each).state_dict() for each in ({}, changes))
+    """Find the saved tensors to which the changes would give another size, each with its name and that axis."""
+    before, after = (weightless(model, each).state_dict() for each in ({}, changes))
     found = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in before and before[name].shape != after[name].shape:
@@ -36,19 +34,16 @@ def resized_tensors(model: PreTrainedModel, changes: dict[str, Any]) -> list[tup
 
 
 def reconfigure(model: PreTrainedModel, changes: dict[str, Any]) -> None:
-    """All but the saved tensors, which the caller has given their new contents."""
-    before, after = (dict(hollow(model, each).named_modules()) for each in ({}, changes))
+    """Apply the changes to all but the saved tensors, which the caller has given their new contents."""
+    before, after = (dict(weightless(model, each).named_modules()) for each in ({}, changes))
     for name, module in model.named_modules():
-        if name in after:
-            _follow(module, before[name], after[name])
+        if name not in after:
+            continue
+        for key, value in vars(after[name]).items():
+            if isinstance(value, int | float | str | None) and value != vars(before[name]).get(key):
+                setattr(module, key, value)
+        for key in after[name]._non_persistent_buffers_set:
+            buffer = getattr(after[name], key)
+            if buffer is not None and not torch.equal(getattr(before[name], key), buffer):
+                setattr(module, key, buffer)
     model.config.update(changes)
-
-
-def _follow(module: nn.Module, before: nn.Module, after: nn.Module) -> None:
-    for key, value in vars(after).items():
-        if isinstance(value, PLAIN) and value != vars(before).get(key):
-            setattr(module, key, value)
-    for key in after._non_persistent_buffers_set:
-        old, new = getattr(before, key), getattr(after, key)
-        if new is not None and not torch.equal(old, new):
-            setattr(module, key, new)

@@ -29,16 +29,16 @@ class Spelling:
         self.unknown = tokenizer.unk_token_id
 
     def text(self, token: str) -> bytes:
-        """An added token is not spelt, but stands for itself."""
+        """Return the token's bytes. An added token is not spelt, but stands for itself."""
         return token.encode() if token in self.added else self._read(token)
 
     def pieces(self, text: bytes) -> list[int]:
-        """The ids that the tokenizer makes of this text, without the unknown one."""
+        """Return the ids that the tokenizer makes of this text, without the unknown one."""
         return [number for number in self._cut(text) if number != self.unknown]
 
     @cached_property
     def ids(self) -> dict[bytes, int]:
-        """By text. Where two tokens have one text, the shorter spelling is the one in use: `A`, not `<0x41>`."""
+        """Map each text to its id. Of two tokens with one text, the shorter is the one in use: `A`, not `<0x41>`."""
         ordinary = sorted(self.vocabulary.keys() - self.special, key=lambda token: (-len(token), token))
         return {self.text(token): self.vocabulary[token] for token in ordinary}
 
@@ -49,13 +49,13 @@ class Spelling:
         return self.tokenizer.encode(text.decode(errors="ignore").strip(), add_special_tokens=False)
 
     def _normalized(self, text: str) -> str:
-        """Such as lower-cased, but without the space that some normalizers put before a whole text."""
+        """Normalize the text, but without the space that some normalizers put before a whole text."""
         if not self.backend or not self.backend.normalizer:
             return text
         return self.backend.normalizer.normalize_str(ANCHOR + text).partition(ANCHOR)[2]
 
     def _longest_first(self, text: bytes) -> list[int]:
-        """Bytes that no token has are passed over."""
+        """Cut greedily, and pass over the bytes that no token has."""
         found = []
         while text:
             end = next((end for end in range(len(text), 0, -1) if text[:end] in self.ids), 0)
@@ -85,7 +85,7 @@ class WordPiece(Spelling):
         return len(token) == 1 and len(self._words(token)) > 1
 
     def _words(self, text: str) -> list[str]:
-        """The first is the anchor, with as much of the text as goes on with it."""
+        """Split into words. The first is the anchor, with as much of the text as goes on with it."""
         text = ANCHOR + self._normalized(text)
         if not self.backend or not self.backend.pre_tokenizer:
             return text.split()
@@ -117,12 +117,13 @@ class SentencePiece(Spelling):
         return [piece.id for piece in self.backend.model.tokenize(spelt)]
 
     def _space(self, match: re.Match[str]) -> str:
-        """A line break stays one only where the vocabulary has it."""
+        """Spell white space. A line break stays one only where the vocabulary has it."""
         return match[0] if match[0] != " " and match[0].encode() in self.ids else "▁"
 
 
 def spelling_of(tokenizer: PreTrainedTokenizerBase) -> Spelling:
-    if backend := getattr(tokenizer, "backend_tokenizer", None):
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend:
         steps = str([backend.normalizer, backend.pre_tokenizer, backend.decoder])
         if getattr(backend.model, "end_of_word_suffix", None):
             return Spelling(tokenizer)

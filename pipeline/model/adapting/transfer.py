@@ -1,6 +1,7 @@
 """Move a continued model to the corpus's vocabulary: model.vocabulary=transfer."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -12,10 +13,11 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
-from pipeline.model.adapting.input_settings import ROLES, role_id, vocabulary_settings
-from pipeline.model.adapting.reshaping import hollow, reconfigure, resized_tensors
+from pipeline.model.adapting.reshaping import reconfigure, resized_tensors, weightless
 from pipeline.model.adapting.spelling import Spelling, spelling_of
 from pipeline.model.architecture import first_position
+from pipeline.model.fast.self_check import unchanged
+from pipeline.model.input_settings import ROLES, role_id, vocabulary_settings
 
 # A new token is rarer than its pieces, so its output bias starts this far under their mean. On WikiText-2 and on
 # ChemProt, DistilBERT's first loss was least between 1 and 2.
@@ -36,7 +38,7 @@ class Matching:
     def of(
         cls, old_tokenizer: PreTrainedTokenizerBase, new_tokenizer: PreTrainedTokenizerBase, rows: int
     ) -> "Matching":
-        """`rows` is how many of the old ids the model has embeddings for."""
+        """Match the tokens. `rows` is how many of the old ids the model has embeddings for."""
         old = spelling_of(old_tokenizer)
         new = spelling_of(new_tokenizer)
         special = _special_matches(old, new)
@@ -57,7 +59,7 @@ class Matching:
         return cls(pieces, kept)
 
     def rows_from(self, table: Tensor, is_trained: bool) -> Tensor:
-        """Each new id's mean over the old rows of its pieces, or over all rows if it has none."""
+        """Return each new id's mean over the old rows of its pieces, or over all rows if it has none."""
         if not table.is_floating_point():  # such as the expert that a token is sent to
             return table[[each[0] if each else 0 for each in self.pieces]]
         counts = torch.tensor([len(each) for each in self.pieces])
@@ -86,10 +88,12 @@ def old_pieces(token: str, old: Spelling, new: Spelling) -> list[int]:
 
 
 def _special_matches(old: Spelling, new: Spelling) -> dict[str, int]:
-    """By name where both have it, else by role."""
+    """Match the special tokens: by name where both have it, else by role."""
     matches = {}
     for role in reversed(ROLES):  # of a token's several roles, the first counts
-        if (token := getattr(new.tokenizer, f"{role}_token")) and (number := role_id(old.tokenizer, role)) is not None:
+        token = getattr(new.tokenizer, f"{role}_token")
+        number = role_id(old.tokenizer, role)
+        if token and number is not None:
             matches[token] = number
     # mT5's sentinels are ordinary pieces, which start a word.
     sentinels = {token[1:]: number for token, number in old.vocabulary.items() if token.startswith("▁<extra_id_")}
@@ -119,7 +123,7 @@ def transfer(model: PreTrainedModel, old: PreTrainedTokenizerBase, new: PreTrain
 
 @torch.no_grad()
 def take_vocabulary(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, matching: Matching | None) -> None:
-    """Without a matching the model only gets its new shape, for a checkpoint's weights to be loaded into."""
+    """Give the model the new vocabulary. Without a matching it only gets the shape, for a checkpoint's weights."""
     first = first_position(model)
     changes = vocabulary_settings(model.config, tokenizer, first)
     if first:
@@ -137,8 +141,8 @@ def take_vocabulary(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, 
 
 
 def _move_positions(model: PreTrainedModel, changes: dict[str, Any], first: int) -> None:
-    """RoBERTa's follow the padding's own row, which lies at the padding id."""
-    shift = first_position(hollow(model, changes)) - first
+    """Shift RoBERTa's positions, which follow the padding's own row at the padding id."""
+    shift = first_position(weightless(model, changes)) - first
     if first + shift != changes["pad_token_id"] + 1:
         raise UserError(
             f"{model.config.model_type} takes the id {first - 1} for padding, whatever its config says. "
@@ -151,31 +155,30 @@ def _move_positions(model: PreTrainedModel, changes: dict[str, Any], first: int)
 
 @torch.no_grad()
 def _logits(model: PreTrainedModel, ids: list[int]) -> Tensor | None:
-    """Of these tokens, in a text of them. None if the model cannot run on the host."""
+    """Return the logits of these tokens in a text of them, or None if the model cannot run on the host."""
     names = ("input_ids", "decoder_input_ids") if model.config.is_encoder_decoder else ("input_ids",)
-    modes = {module: module.training for module in model.modules()}
-    try:
+    with unchanged(model), suppress(Exception):  # whatever a kernel for GPUs raises
         return model.eval()(**dict.fromkeys(names, torch.tensor([ids]))).logits[..., ids]
-    except Exception:  # whatever a kernel for GPUs raises
-        return None
-    finally:
-        for module, is_training in modes.items():
-            module.training = is_training
+    return None
 
 
 def _renumber(generation: GenerationConfig, matching: Matching, before: dict[str, Any], after: dict[str, Any]) -> None:
-    """`before` and `after` are the model's settings. An id that the new vocabulary lacks is dropped."""
+    """Give the generation settings the new ids, and drop those that are gone. `before` and `after` are the config's."""
     new_id = {old: new for new, old in sorted(matching.kept.items(), reverse=True)}
     for name in GENERATION_IDS:
         key = f"{name}_token_id"
+        old = getattr(generation, key, None)
+        if old is None:
+            continue
         role = key.removeprefix("forced_")
-        by_role = {before[role]: after[role]} if isinstance(before.get(role), int) and after[role] is not None else {}
-        if (old := getattr(generation, key, None)) is not None:
-            ids = [(new_id | by_role).get(each) for each in (old if isinstance(old, list) else [old])]
-            ids = [each for each in ids if each is not None]
-            setattr(generation, key, ids if len(ids) > 1 else ids[0] if ids else after.get(role))
+        known = new_id
+        if isinstance(before.get(role), int) and after[role] is not None:
+            known = new_id | {before[role]: after[role]}
+        ids = [known[each] for each in (old if isinstance(old, list) else [old]) if each in known] or [after.get(role)]
+        setattr(generation, key, ids if len(ids) > 1 else ids[0])
     for key in ("suppress_tokens", "begin_suppress_tokens"):
-        if old := getattr(generation, key, None):
+        old = getattr(generation, key, None)
+        if old:
             setattr(generation, key, [new_id[each] for each in old if each in new_id] or None)
     for key in ("bad_words_ids", "force_words_ids", "sequence_bias"):
         if getattr(generation, key, None):

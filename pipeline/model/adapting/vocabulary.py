@@ -20,7 +20,7 @@ PROBE = "The Quick brown fox paid 1,984 euros\nat the café."
 
 
 def source_of(config: ModelConfig) -> str | None:
-    """The folder or Hub id that the model comes from."""
+    """Return the folder or Hub id that the model comes from."""
     if isinstance(config, GivenModel):
         return config.module.name_or_path
     return config.name and tokenizer_place(config.name)
@@ -34,8 +34,18 @@ def check_tokenizer(
     Returns the tokenizer to export, and the corpus's added tokens, each with its pieces in the model's own.
     """
     if config.vocabulary == "transfer":
-        return _transferred(own_tokenizer(config), tokenizer), {}
-    if not (name := source_of(config)):  # an object made in memory, whose maker chose the ids
+        own = own_tokenizer(config)
+        exported = _with_limits_of(own, tokenizer)
+        lacking = own.get_added_vocab().keys() - tokenizer.get_added_vocab().keys()
+        used = [token for token in lacking if token.strip() and token in str(own.chat_template or "")]
+        if used and not tokenizer.chat_template:
+            log.warning(f"the corpus's tokenizer lacks {min(used)}, so the export is without the chat template.")
+        elif not tokenizer.chat_template:
+            exported.chat_template = own.chat_template
+        return exported, {}
+
+    name = source_of(config)
+    if not name:  # an object made in memory, whose maker chose the ids
         return tokenizer, {}
     vocabulary = tokenizer.get_vocab()
     own = _tokenizer_of(name, config.trust_remote_code)
@@ -50,22 +60,32 @@ def check_tokenizer(
         return tokenizer, {}
     own_vocabulary = own.get_vocab()
     added = {vocabulary[token]: token for token in vocabulary.keys() - own_vocabulary.keys()}
-    lacking = own_vocabulary.items() - vocabulary.items()
+    lacking = {token for token, _ in own_vocabulary.items() - vocabulary.items()}
     # A chat model may have added tokens that its base's tokenizer lacks.
-    if lacking and (added or not all(t not in vocabulary and t in own.get_added_vocab() for t, _ in lacking)):
+    if lacking and (added or lacking & vocabulary.keys() or lacking - own.get_added_vocab().keys()):
         raise foreign
     ids = tokenizer.encode(PROBE, add_special_tokens=False)
     if not added.keys() & ids and ids != own.encode(PROBE, add_special_tokens=False):
         raise foreign
+
+    # The model's own settings hold, except where it has none or the corpus's use an added token.
+    exported = _with_limits_of(own, tokenizer) if added else own
+    for setting in ("chat_template", *own.SPECIAL_TOKENS_ATTRIBUTES):
+        chosen = getattr(own, setting)
+        offered = getattr(tokenizer, setting)
+        if not chosen or (offered and any(token in str(offered) for token in added.values())):
+            chosen = offered
+        if chosen != getattr(exported, setting):
+            setattr(exported, setting, chosen)
     spellings = (spelling_of(own), spelling_of(tokenizer)) if added else ()
-    pieces = {number: old_pieces(token, *spellings) for number, token in added.items()}
-    return _exported(own, tokenizer, set(added.values())), pieces
+    return exported, {number: old_pieces(token, *spellings) for number, token in added.items()}
 
 
 def own_tokenizer(config: ModelConfig) -> PreTrainedTokenizerBase:
-    """The one to transfer from."""
+    """Load the tokenizer to transfer from."""
     name = source_of(config)
-    if not name or (own := _tokenizer_of(name, config.trust_remote_code)) is None:
+    own = _tokenizer_of(name, config.trust_remote_code) if name else None
+    if own is None:
         raise UserError(
             f"model.vocabulary=transfer needs the model's own tokenizer, and {repr(name) if name else 'this object'} "
             "comes without one. Save the model and its tokenizer into one folder, and continue that."
@@ -73,31 +93,9 @@ def own_tokenizer(config: ModelConfig) -> PreTrainedTokenizerBase:
     return own
 
 
-def _transferred(own: PreTrainedTokenizerBase, corpus: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """The corpus's tokenizer, with those settings of the model's that still hold."""
+def _with_limits_of(own: PreTrainedTokenizerBase, corpus: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Copy the corpus's tokenizer, with the length and the padding side of the model's."""
     exported = copy.deepcopy(corpus)
-    exported.padding_side = own.padding_side
-    exported.model_max_length = own.model_max_length
-    if own.chat_template and not corpus.chat_template:
-        lacking = own.get_added_vocab().keys() - corpus.get_added_vocab().keys()
-        if used := sorted(token for token in lacking if token.strip() and token in str(own.chat_template)):
-            log.warning(f"the corpus's tokenizer lacks {used[0]}, so the export is without the chat template.")
-        else:
-            exported.chat_template = own.chat_template
-    return exported
-
-
-def _exported(
-    own: PreTrainedTokenizerBase, corpus: PreTrainedTokenizerBase, added: set[str]
-) -> PreTrainedTokenizerBase:
-    """The model's own settings hold, except where it has none or the corpus's use an added token."""
-    exported = copy.deepcopy(corpus) if added else own
-    for setting in ("chat_template", *own.SPECIAL_TOKENS_ATTRIBUTES):
-        ours = getattr(own, setting)
-        theirs = getattr(corpus, setting)
-        chosen = theirs if not ours or (theirs and any(token in str(theirs) for token in added)) else ours
-        if chosen != getattr(exported, setting):
-            setattr(exported, setting, chosen)
     exported.padding_side = own.padding_side
     exported.model_max_length = own.model_max_length
     return exported
@@ -122,7 +120,7 @@ def grow_embeddings(model: PreTrainedModel, needed_rows: int, added: dict[int, l
 
 
 def has_own_head(model: PreTrainedModel) -> bool:
-    """Whether the output layer is apart from the embeddings, although the config ties them."""
+    """Say if the output layer is apart from the embeddings, although the config ties them."""
     head = getattr(model.get_output_embeddings(), "weight", None)
     is_tied = getattr(model.config, "tie_word_embeddings", False)
     return is_tied and head is not None and head is not getattr(model.get_input_embeddings(), "weight", head)

@@ -27,7 +27,7 @@ BLOCK = 128  # flex attention skips squares of this many queries and keys
 
 
 def isolating_mask(architecture: PreTrainedConfig, position_ids: Tensor, causal: bool) -> Tensor | Tensors:
-    """A document begins wherever positions restart.
+    """Make the dense mask that keeps documents apart. One begins wherever positions restart.
 
     transformers can infer this for some models, but waits for the device to do so, and drops the mask when a batch
     happens to hold no boundary, which would recompile.
@@ -45,7 +45,7 @@ def isolating_mask(architecture: PreTrainedConfig, position_ids: Tensor, causal:
 
 
 def block_masks(architecture: PreTrainedConfig, batch: Tensors, causal: bool, isolates: bool) -> Any:
-    """The `attention_mask` with which flex attention runs, or None where the model's own attention must."""
+    """Make the `attention_mask` with which flex attention runs, or None where the model's own attention must."""
     if not uses_flex(architecture):
         return None
     if isolates:
@@ -65,7 +65,7 @@ def block_masks(architecture: PreTrainedConfig, batch: Tensors, causal: bool, is
 
 
 def local_window(architecture: PreTrainedConfig) -> int | None:
-    """None unless some layer has one."""
+    """Return the size of the sliding window, if some layer has one."""
     layer_types = getattr(architecture, "layer_types", None) or [SLIDING]
     return getattr(architecture, "sliding_window", None) if SLIDING in layer_types else None
 
@@ -102,7 +102,7 @@ def _for_each_layer_type(architecture: PreTrainedConfig, mask: Callable[[int | N
 
 
 def _spans(position_ids: Tensor, causal: bool, window: int | None) -> tuple[Tensor, Tensor]:
-    """The first and the last key of each query."""
+    """Return the first and the last key of each query."""
     index = torch.arange(position_ids.shape[1], device=position_ids.device)
     document = (index - position_ids).contiguous()  # the same within a document, and larger in the next
     first = torch.searchsorted(document, document)
@@ -115,7 +115,7 @@ def _spans(position_ids: Tensor, causal: bool, window: int | None) -> tuple[Tens
 
 
 def _block_mask(first: Tensor, last: Tensor) -> BlockMask:
-    """From the spans' ends alone: torch's `create_block_mask` would make the dense mask first."""
+    """Make a block mask from the spans' ends alone: torch's `create_block_mask` would make the dense mask first."""
     length = first.shape[1]
     padding = (0, -length % BLOCK)  # queries that see nothing
     firsts = functional.pad(first, padding, value=length).view(len(first), 1, -1, 1, BLOCK)
@@ -136,7 +136,7 @@ def _block_mask(first: Tensor, last: Tensor) -> BlockMask:
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """How many blocks each row has, and their columns before all others."""
+    """Return how many blocks each row has, and their columns before all others."""
     return blocks.sum(dim=-1).int(), blocks.int().argsort(dim=-1, descending=True, stable=True).int()
 
 
@@ -150,7 +150,7 @@ def _attend(
     attention_mask: Any,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The mask chooses the kernel, so that a checkpointed block chooses the same one in the backward pass."""
+    """Attend with the kernel that the mask calls for, so that a checkpointed block takes the same one again."""
     if not isinstance(attention_mask, BlockMask):
         stock = sdpa_attention_forward
         if dense == "eager":  # each model has its own

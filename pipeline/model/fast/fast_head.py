@@ -28,13 +28,13 @@ class HeadPass:
 
 
 def late_bias(model: PreTrainedModel) -> Tensor | None:
-    """BART and its kin add a bias of their own after the output layer, which has none."""
+    """Return the bias that BART and its kin add after the output layer, which has none."""
     bias = getattr(model, "final_logits_bias", None)
     return None if bias is None else bias[0]
 
 
 def allow_selection(model: PreTrainedModel) -> None:
-    """Call it before `fused_head` is given positions. The hook does nothing outside such a pass."""
+    """Add the hook that `fused_head` needs to keep only some positions. It does nothing outside such a pass."""
     if _keep_positions not in model.base_model._forward_hooks.values():
         model.base_model.kept_positions = None
         model.base_model.register_forward_hook(_keep_positions)
@@ -47,7 +47,7 @@ def fused_head(
     positions: Tensor | None = None,
     softmax: Callable[..., tuple[Tensor, Tensor, Tensor]] = softmax_pass,
 ) -> Iterator[HeadPass]:
-    """Around one forward pass. `labels` are what each position predicts; `positions` index the flattened batch.
+    """Make the output layer compute the loss of `labels` in one forward pass, at `positions` of the flattened batch.
 
     All state is kept on the modules, so that the replicas of a `DataParallel` model each have their own.
     """

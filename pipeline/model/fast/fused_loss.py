@@ -32,27 +32,29 @@ class LogitTransform:
 
     def logits(self, products: Tensor, bias: Tensor | None) -> Tensor:
         logits = products.float() if bias is None else products + bias
-        logits = logits if self.scale == 1 else logits * self.scale
+        if self.scale != 1:
+            logits = logits * self.scale
         return torch.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
 
     def backward(self, gradient: Tensor, logits: Tensor) -> Tensor:
-        gradient = gradient if self.scale == 1 else gradient * self.scale
+        if self.scale != 1:
+            gradient = gradient * self.scale
         return gradient * (1 - (logits / self.soft_cap) ** 2) if self.soft_cap else gradient
 
 
 def works_in_place(dtype: torch.dtype, transform: LogitTransform) -> bool:
-    """Not in 16 bits: fp16 lacks the range for undivided rows, and a CPU's kernel for bf16 takes twice as long."""
+    """Say if logits are overwritten. fp16 lacks the range for that, and a CPU's bf16 kernel takes twice as long."""
     return dtype == torch.float32 and transform == LogitTransform()
 
 
 def chunk_count(logits: int, dtype: torch.dtype, transform: LogitTransform, device: torch.device) -> int:
-    """Larger chunks multiply faster. Those that need no second buffer take its room."""
+    """Count the chunks. Larger ones multiply faster, so those that need no second buffer take its room."""
     room = CHUNK_BYTES["cpu" if device.type == "cpu" else "cuda"] * (2 if works_in_place(dtype, transform) else 1)
     return ceil(logits * dtype.itemsize / room)
 
 
 def softmax_pass(products: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradient of each row's log-sum-exp, its largest logit, and its sum of exponentials relative to that.
+    """Return the gradient of each row's log-sum-exp, its largest logit, and its sum of exponentials relative to that.
 
     In place, the gradient is still to be divided by that sum, which spares a pass over the chunk.
     """
@@ -149,7 +151,7 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """A sum over thousands of rows can overflow fp16, whatever the loss scale, so that result is kept in fp32."""
+    """Multiply. A sum over thousands of rows can overflow fp16, whatever the loss scale, so that gives fp32."""
     if left.dtype != torch.float16:
         return left @ right
     return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()

@@ -19,7 +19,7 @@ _stock_shares_heads = sdpa_attention.use_gqa_in_sdpa
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """A library's attribute, for a while."""
+    """Replace a library's attribute for a while."""
     was_own = name in vars(owner)
     stock = vars(owner).get(name)
     setattr(owner, name, value)
@@ -34,7 +34,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def without_hub_kernels() -> Iterator[None]:
-    """Around every load of a model, so that it needs no network and runs the same code however it was made."""
+    """Keep a model that is loaded off the network, so that it runs the same code however it was made."""
 
     def refuse(name: str, **_: Any) -> NoReturn:
         raise ImportError(f"it needs the kernel {name} from the Hub, and none is fetched. Use another model.attention.")
@@ -52,14 +52,14 @@ def without_hub_kernels() -> Iterator[None]:
 
 
 def forget_hub_kernels(model: PreTrainedModel) -> None:
-    """For a model that the user's code has loaded. Kernels that it named in a `kernel_config` stay."""
+    """Turn Hub kernels off in a model that the user's code has loaded, but for those in its `kernel_config`."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and module.use_kernels and module.kernel_config is None:
             module.use_kernels = False
 
 
 def choose_kernels(layers: list[PreTrainedConfig], device: torch.device, precision: Precision) -> None:
-    """For the whole process, since a checkpointed block runs again outside the forward pass."""
+    """Choose kernels for the whole process, since a checkpointed block runs again outside the forward pass."""
     moe._grouped_mm = _autocast_grouped_mm
     # SDPA's flash kernel alone takes fewer key heads than query heads. Repeated, they suit its memory-efficient one.
     shares_heads = device.type == "cpu" or all(_has_flash_kernel(layer, device, precision) for layer in layers)
@@ -67,7 +67,7 @@ def choose_kernels(layers: list[PreTrainedConfig], device: torch.device, precisi
 
 
 def lay_out_position_bias(model: PreTrainedModel) -> None:
-    """T5 looks its bias up with the heads innermost, so every layer that adds it to its scores reads it in strides."""
+    """Lay T5's bias out head by head. With the heads innermost, every layer would read it in strides."""
     for name, module in model.named_modules():
         if name.endswith(".relative_attention_bias") and isinstance(module, nn.Embedding):
             module.register_forward_hook(_heads_outermost)
@@ -78,7 +78,7 @@ def _heads_outermost(_module: nn.Module, _inputs: Any, bias: Tensor) -> Tensor:
 
 
 def _has_flash_kernel(architecture: PreTrainedConfig, device: torch.device, precision: Precision) -> bool:
-    """Not in fp32 or before Ampere, and on some cards not for training wide heads."""
+    """Ask torch. There is none in fp32 or before Ampere, and on some cards none for training wide heads."""
     heads = getattr(architecture, "num_attention_heads", None)
     if not isinstance(heads, int) or not heads:
         return False
@@ -90,7 +90,7 @@ def _has_flash_kernel(architecture: PreTrainedConfig, device: torch.device, prec
 
 
 def _autocast_grouped_mm(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
-    """The experts' product, which autocast does not know: transformers runs it in the precision of the weights."""
+    """Run the experts' product in autocast's precision. transformers runs it in that of the weights."""
     is_aligned = weight.shape[-1] % 8 == 0 and weight.shape[-2] % 8 == 0  # torch takes rows of whole 16 bytes only
     if is_aligned and torch.is_autocast_enabled(weight.device.type):
         weight = weight.to(torch.get_autocast_dtype(weight.device.type))

@@ -18,7 +18,7 @@ LIBRARIES = ("torch.", "transformers.", "deepspeed.", "pipeline.")
 
 
 class Gathering(nn.Linear):
-    """From all positions to the targets."""
+    """Reads all positions, and gives the targets' outputs."""
 
     positions: Tensor
 
@@ -27,7 +27,7 @@ class Gathering(nn.Linear):
 
 
 class Scattering(nn.Linear):
-    """From the targets back to all positions. The others get zeros, which nothing reads."""
+    """Reads the targets, and gives all positions. The others get zeros, which nothing reads."""
 
     positions: Tensor
     length: int
@@ -63,7 +63,7 @@ NARROWED: dict[str, dict[str, Any]] = {
 
 
 def narrowable_layers(model: PreTrainedModel) -> dict[nn.Linear, Any]:
-    """Each with the class that runs it on the targets. Empty if the model has none."""
+    """Return the layers that can run on the targets alone, each with the class that does so."""
     config = model.config
     is_own_code = not type(model).__module__.startswith("transformers.")
     # Chunking or that dropout would stand between a gathering layer and its scattering one, and see other shapes.
@@ -78,7 +78,7 @@ def narrowable_layers(model: PreTrainedModel) -> dict[nn.Linear, Any]:
 
 
 def is_watched(model: PreTrainedModel) -> bool:
-    """Whether the user's code has a hook on or after the last layer, which must see every position's true values."""
+    """Say if the user's code has a hook on or after the last layer, which must see every position's true values."""
     trunk = model.base_model
     earlier = {module for part in (trunk.embeddings, *transformer_blocks(trunk)[:-1]) for module in part.modules()}
     modules = (module for module in trunk.modules() if module not in earlier)
@@ -88,7 +88,7 @@ def is_watched(model: PreTrainedModel) -> bool:
 
 @contextmanager
 def on_targets_only(layers: dict[Any, Any], positions: Tensor | None, length: int) -> Iterator[None]:
-    """Around one forward pass. A change of class, unlike a hook, gives a compiled block a graph of its own."""
+    """Narrow the layers for one pass. A change of class, unlike a hook, gives a compiled block its own graph."""
     try:
         for layer, narrowed in layers.items():
             layer.positions = positions

@@ -1,73 +1,69 @@
 """The fast head for a model in someone else's loop, such as `Trainer`'s."""
 
-import inspect
 from contextlib import ExitStack
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from data_prep.common.errors import UserError, brief
+from data_prep.common.errors import UserError
 from pipeline.batch import NO_TARGET
 from pipeline.model.architecture import family_of_object
 from pipeline.model.fast.fast_head import HeadPass, fused_head
-from pipeline.model.fast.self_check import agree, head_obstacle, repeatable, sample_batch
+from pipeline.model.fast.self_check import DIFFERS, check_head, compare_losses, sample_batch
 from pipeline.model.scorer import balancing_weight, shifted
 
 Model = TypeVar("Model")
 
 
 def speed_up(model: Model) -> Model:
-    """The same object. In training mode, a call with `labels=` gives the stock loss and gradients, but no logits.
+    """Give the model the fast head, in place, and return it. One that cannot be served raises UserError.
 
-    Every other call, and `save_pretrained`, are stock. A model that cannot be served raises UserError.
+    In training mode, a call with `labels=` then gives the stock loss and gradients, but no logits. Every other call,
+    and `save_pretrained`, are stock.
     """
     if not isinstance(model, PreTrainedModel):
         raise UserError(f"speed_up takes a transformers model, not a {type(model).__name__}. Call it before wrapping.")
     if not hasattr(model, "_fast_family"):
-        _speed_up(model)
+        reason = _install(model)
+        if reason:
+            raise UserError(f"speed_up cannot serve this {type(model).__name__}: {reason}.")
     return model
 
 
-def _speed_up(model: PreTrainedModel) -> None:
+def _install(model: PreTrainedModel) -> str | None:
+    """Give the model its fast class, or leave it as it is and return why."""
     family = family_of_object(model)
     if "forward" in vars(model):  # it would hide ours
-        reason: str | None = "its forward is already wrapped, as by accelerator.prepare; call speed_up first"
-    else:
-        reason = head_obstacle(model, family)
+        return "its forward is already wrapped, as by accelerator.prepare; call speed_up first"
+    reason = check_head(model, family)
     if reason:
-        raise UserError(f"speed_up cannot serve this {type(model).__name__}: {reason}.")
-
+        return reason
     stock_class: Any = type(model)
-    try:
-        mean = _sample_loss(model)
-        summed = _sample_loss(model, num_items_in_batch=1) if _takes_keywords(model) else mean
-        model._fast_family = family
-        # Trainer passes the step's target count. Some stock models divide by it, and others ignore it.
-        model._divides_by_items = not agree(summed, mean, model)
-        model.__class__ = _fast_class(stock_class)
-        if not agree(_sample_loss(model), mean, model):
-            raise ValueError("its loss is not the plain cross-entropy of its logits")
-    except Exception as error:  # whatever an unknown architecture raises
-        model.__class__ = stock_class
-        vars(model).pop("_fast_family", None)
-        raise UserError(f"speed_up cannot serve this {stock_class.__name__}: {brief(error)}.") from error
 
-
-def _takes_keywords(model: PreTrainedModel) -> bool:
-    return inspect.getfullargspec(inspect.unwrap(type(model).forward)).varkw is not None
-
-
-def _sample_loss(model: PreTrainedModel, **options: Any) -> Tensor:
-    with repeatable(model), torch.no_grad():
+    @torch.no_grad()
+    def loss(kind: type, **options: Any) -> Tensor:
+        model.__class__ = kind
         return model.train()(**sample_batch(model), **options).loss
+
+    stock = partial(loss, stock_class)
+    model._fast_family = family
+    # Trainer passes the step's target count. Some stock models divide by it, and others ignore it.
+    model._divides_by_items = compare_losses(model, partial(stock, num_items_in_batch=1), stock) == DIFFERS
+    reason = compare_losses(model, partial(loss, _fast_class(stock_class)), stock)
+    if not reason:
+        model.__class__ = _fast_class(stock_class)
+        return None
+    model.__class__ = stock_class
+    del model._fast_family, model._divides_by_items
+    return "its loss is not the plain cross-entropy of its logits" if reason == DIFFERS else reason
 
 
 @cache
 def _fast_class(stock_class: Any) -> type:
-    """A subclass, unlike a wrapped method, survives copying, `DataParallel` and Accelerate's own wrapping."""
+    """Make a subclass, which unlike a wrapped method survives copying, `DataParallel` and Accelerate's own wrapping."""
 
     @wraps(stock_class.forward)  # Trainer reads the signature
     def forward(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
@@ -100,13 +96,12 @@ def _fast_forward(model: PreTrainedModel, stock_forward: Any, args: tuple[Any, .
 
 @torch.compiler.disable
 def _begin(model: PreTrainedModel, kwargs: dict[str, Any]) -> tuple[HeadPass, Tensor, ExitStack]:
-    """Takes the labels out of `kwargs`, and turns the fused head on."""
+    """Take the labels out of `kwargs`, and turn the fused head on."""
     family = model._fast_family
     labels = kwargs.pop("labels")
     items = kwargs.pop("num_items_in_batch", None)
-    if family.is_encoder_decoder and all(
-        kwargs.get(f"decoder_{name}") is None for name in ("input_ids", "inputs_embeds")
-    ):
+    has_decoder_inputs = kwargs.get("decoder_input_ids") is not None or kwargs.get("decoder_inputs_embeds") is not None
+    if family.is_encoder_decoder and not has_decoder_inputs:
         kwargs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=labels)
     if family.shifts_labels:
         given = kwargs.pop("shift_labels", None)

@@ -26,17 +26,18 @@ def is_adapter(name: str | None) -> bool:
 
 
 def lineage(name: str) -> list[str]:
-    """`name`, then the base of each adapter. The last is a whole model."""
+    """Return `name`, then the base of each adapter. The last is a whole model."""
     names = [name]
     while is_adapter(names[-1]):
-        if (base := _base_of(Path(names[-1]))) in names:
+        base = _base_of(Path(names[-1]))
+        if base in names:
             raise UserError(f"The adapter in {base} is its own base. Set base_model_name_or_path in {ADAPTER_CONFIG}.")
         names.append(base)
     return names
 
 
 def config_place(name: str) -> str:
-    """What AutoConfig is to be given."""
+    """Return what AutoConfig is to be given."""
     for place in lineage(name):
         if is_adapter(place) and Path(place, MERGED_CONFIG).is_file():
             return str(Path(place, MERGED_CONFIG))
@@ -46,7 +47,7 @@ def config_place(name: str) -> str:
 
 
 def tokenizer_place(name: str) -> str:
-    """What AutoTokenizer is to be given."""
+    """Return what AutoTokenizer is to be given."""
     names = lineage(name)
     return next((place for place in names if Path(place, "tokenizer_config.json").is_file()), names[-1])
 

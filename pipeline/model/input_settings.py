@@ -32,7 +32,8 @@ def check_adaptable(config: ModelConfig, architecture: PreTrainedConfig, is_cont
     if config.vocabulary == "transfer":
         if not is_continued:
             raise UserError("model.vocabulary=transfer is for a continued model. A new one needs none: drop it.")
-        if keys := sorted(filter(VOCABULARY_KEY.fullmatch, given)):
+        keys = sorted(filter(VOCABULARY_KEY.fullmatch, given))
+        if keys:
             raise UserError(f"With model.vocabulary=transfer, {keys[0]} follows the corpus. Drop it from model.config.")
     if not config.positions:
         return
@@ -47,7 +48,7 @@ def check_adaptable(config: ModelConfig, architecture: PreTrainedConfig, is_cont
 
 
 def vocabulary_settings(architecture: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, first: int) -> dict:
-    """`first` is the model's first position."""
+    """Return the sizes and special ids that follow this tokenizer. `first` is the model's first position."""
     size = max(tokenizer.get_vocab().values()) + 1
     old = {key: value for key, value in vars(architecture).items() if VOCABULARY_KEY.fullmatch(key)}
     ids = {role: role_id(tokenizer, role) for role in ROLES}
@@ -63,7 +64,8 @@ def vocabulary_settings(architecture: PreTrainedConfig, tokenizer: PreTrainedTok
 
     changes: dict[str, Any] = {}
     for key, value in old.items():
-        if value is not None and (match := VOCABULARY_KEY.fullmatch(key)):
+        match = VOCABULARY_KEY.fullmatch(key)
+        if match and value is not None:
             changes[key] = ids[match["role"]] if match["role"] else size
     if first:  # RoBERTa and its kin count from the padding id, and keep as many positions as they had
         changes["max_position_embeddings"] = architecture.max_position_embeddings - first + changes["pad_token_id"] + 1
@@ -84,8 +86,8 @@ def length_settings(architecture: PreTrainedConfig, config: ModelConfig, first: 
     if getattr(architecture, "max_relative_positions", 1) < 1:  # DeBERTa's distances would be bucketed anew
         changes["max_relative_positions"] = architecture.max_position_embeddings
     is_scaled_by_user = any(key.startswith("rope_") for key in config.config)
-    if (rope := getattr(architecture, "rope_parameters", None)) and not is_scaled_by_user:
-        changes["rope_parameters"] = _rescaled(rope, old, new)
+    if getattr(architecture, "rope_parameters", None) and not is_scaled_by_user:
+        changes["rope_parameters"] = _rescaled(architecture.rope_parameters, old, new)
     return changes
 
 
