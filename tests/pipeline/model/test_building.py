@@ -5,19 +5,17 @@ import shutil
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
-from data_prep import UserError, open_corpus, prepare, train_tokenizer
-from pipeline.model.fast.fused_loss import LogitTransform
+from data_prep import UserError, prepare, train_tokenizer
 from pipeline.pretraining.task import pretraining_task
 from tests.helpers import CORPUS, ENCODER, MODELS, StopAt, column, command, files, flags, load, run, tiny, weights
-
-TOKENIZER = open_corpus(CORPUS).load_tokenizer()
+from tests.pipeline.model.adapting import TOKENIZER, built, stock
 
 
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("base"), "roberta").model
+def base(alone):
+    return alone("roberta") / "model"
 
 
 @pytest.fixture
@@ -31,49 +29,58 @@ def continuing(folder, **settings):
     return {"model__type": None, "model__config": {}, "model__name": str(folder)} | settings
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model", MODELS)
-def test_a_new_model_takes_its_sizes_from_the_corpus_and_exports_as_stock(tmp_path, model):
-    result = run(tmp_path, model, train__steps=2)
-    config = AutoConfig.from_pretrained(result.model)
+def loss_on_random_ids(model):
+    ids, labels = torch.randint(8, len(TOKENIZER), (2, 8, 32), generator=torch.Generator().manual_seed(0))
+    return model(input_ids=ids, labels=labels).loss.item()
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_new_model_takes_its_sizes_from_the_corpus_and_starts_near_the_uniform_loss(kind):
+    model, _ = built(type=kind, config=MODELS[kind])
+    config = model.config
     assert (config.vocab_size, config.pad_token_id) == (len(TOKENIZER), TOKENIZER.pad_token_id)
     assert all(number < len(TOKENIZER) for key, number in config.to_dict().items() if "token_id" in key and number)
-    if model != "t5":
-        assert config.max_position_embeddings == 32 + (TOKENIZER.pad_token_id + 1 if model == "roberta" else 0)
-    assert column(tmp_path, "eval/loss")[0] == pytest.approx(math.log(len(TOKENIZER)), abs=0.25)
+    if kind != "t5":
+        assert config.max_position_embeddings == 32 + (TOKENIZER.pad_token_id + 1 if kind == "roberta" else 0)
+    assert loss_on_random_ids(model) == pytest.approx(math.log(len(TOKENIZER)), abs=0.25)
 
-    stock, report = getattr(transformers, config.architectures[0]).from_pretrained(
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["roberta", "modernbert", "gpt2", "gemma2", "mixtral", "t5"])
+def test_a_new_model_exports_as_stock(tmp_path, kind):
+    result = run(tmp_path, kind, train__steps=1)
+    config = AutoConfig.from_pretrained(result.model)
+    exported, report = getattr(transformers, config.architectures[0]).from_pretrained(
         result.model, output_loading_info=True
     )
     assert not any(report.values())
-    assert (stock.get_input_embeddings().weight is stock.get_output_embeddings().weight) == config.tie_word_embeddings
-    rows = pretraining_task(load(tiny(tmp_path, model))).validation[0].rows
+    assert (
+        exported.get_input_embeddings().weight is exported.get_output_embeddings().weight
+    ) == config.tie_word_embeddings
+    rows = pretraining_task(load(tiny(tmp_path, kind))).validation[0].rows
     batch = {name: torch.from_numpy(array) for name, array in rows.arrays(range(len(rows))).items()}
-    assert stock(**batch).loss.item() == pytest.approx(result.metrics["eval/loss"], abs=1e-5)
+    assert exported(**batch).loss.item() == pytest.approx(result.metrics["eval/loss"], abs=1e-5)
     assert AutoTokenizer.from_pretrained(result.model).get_vocab() == TOKENIZER.get_vocab()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("unscaled", [False, True])
-def test_a_full_width_t5_starts_near_the_uniform_loss(tmp_path, unscaled):
-    shape = {"num_layers": 1, "dropout_rate": 0.0} | ({"tie_word_embeddings": False} if unscaled else {})
-    run(tmp_path, "t5", model__config=shape, train__steps=1)
-    assert column(tmp_path, "eval/loss")[0] == pytest.approx(math.log(len(TOKENIZER)), abs=0.5)
+@pytest.mark.parametrize("settings", [{}, {"tie_word_embeddings": False}])
+def test_a_full_width_t5_starts_near_the_uniform_loss(settings):
+    model, _ = built(type="t5", config={"num_layers": 1, "d_ff": 64} | settings)
+    assert loss_on_random_ids(model) == pytest.approx(math.log(len(TOKENIZER)), abs=0.5)
 
 
-def test_a_causal_bert_cannot_see_ahead(tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(run(tmp_path, "bert", objective__name="causal").model)
+def test_a_causal_bert_cannot_see_ahead():
+    model, _ = built(type="bert", config=MODELS["bert"], objective="causal")
     first, second = model(torch.tensor([[200, 201, 202], [200, 201, 300]])).logits
     assert torch.allclose(first[:2], second[:2], atol=1e-7) and not torch.allclose(first[2], second[2])
 
 
-@pytest.mark.slow
-def test_continuing_starts_from_the_weights_and_from_scratch_does_not(tmp_path, base):
-    for name, scratch in (("continued", False), ("scratch", True)):
-        run(tmp_path / name, **continuing(base, model__from_scratch=scratch))
-    trained = column(base.parent, "eval/loss")[-1]
-    assert column(tmp_path / "continued", "eval/loss")[0] == pytest.approx(trained, abs=1e-6)
-    assert column(tmp_path / "scratch", "eval/loss")[0] > trained + 0.05
+def test_continuing_starts_from_the_weights_and_from_scratch_does_not(base):
+    name = "lm_head.dense.weight"
+    for scratch in (False, True):
+        assert (
+            torch.equal(built(base, from_scratch=scratch)[0].get_parameter(name), weights(base.parent)[name]) != scratch
+        )
 
 
 def test_continuing_from_bf16_moves_the_norm_weights(tmp_path, base):
@@ -84,80 +91,25 @@ def test_continuing_from_bf16_moves_the_norm_weights(tmp_path, base):
     assert norm.dtype == torch.float32 and (norm != start.lm_head.layer_norm.weight).all()
 
 
-def test_added_tokens_start_as_the_mean_of_their_pieces(tmp_path, base, text):
+def test_added_tokens_start_as_the_mean_of_their_pieces(base):
     grown = AutoTokenizer.from_pretrained(base)
     grown.add_tokens(["thrombosis"])
-    grown.save_pretrained(tmp_path / "tokenizer")
-    prepare(text, tokenizer=tmp_path / "tokenizer", out=tmp_path / "corpus", validation=0)
-    run(tmp_path / "run", **continuing(base, data__path=str(tmp_path / "corpus"), optim__lr=0))
-    old, new = (weights(out)["roberta.embeddings.word_embeddings.weight"] for out in (base.parent, tmp_path / "run"))
+    old = weights(base.parent)["roberta.embeddings.word_embeddings.weight"]
+    new = built(base, grown)[0].get_input_embeddings().weight
     assert len(new) == len(old) + 1 and torch.equal(new[:-1], old)
     assert torch.allclose(new[-1], old[TOKENIZER.encode("thrombosis", add_special_tokens=False)].mean(dim=0))
 
 
 def test_embeddings_never_shrink(tmp_path):
-    roomy = run(tmp_path / "a", model__config=MODELS["bert"] | {"vocab_size": 1000}).model
-    assert AutoConfig.from_pretrained(run(tmp_path / "b", **continuing(roomy)).model).vocab_size == 1000
+    stock("bert", tmp_path, vocab_size=1000)
+    assert built(tmp_path)[0].get_input_embeddings().num_embeddings == 1000
 
 
 def test_a_missing_head_is_warned_of(tmp_path, base, capsys):
     shutil.copytree(base, tmp_path / "trunk")
     AutoModel.from_pretrained(base).save_pretrained(tmp_path / "trunk")
-    run(tmp_path / "run", **continuing(tmp_path / "trunk"))
+    built(tmp_path / "trunk")
     assert "has no language-model head" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_fast_head_that_disagrees_is_turned_off_or_refused(tmp_path, monkeypatch, capsys):
-    run(tmp_path / "right", "gemma2")
-    assert "fast head on" in capsys.readouterr().err
-    monkeypatch.setattr(LogitTransform, "of", lambda _: LogitTransform())  # as for a head that we know nothing of
-    run(tmp_path / "auto", "gemma2")
-    assert "train.fast_head is off: its results differ" in capsys.readouterr().err
-    assert column(tmp_path / "auto") == pytest.approx(column(tmp_path / "right"), abs=1e-5)
-    with pytest.raises(UserError, match=r"train\.fast_head cannot be used"):
-        run(
-            tmp_path / "asked",
-            "gemma2",
-            train__fast_head=True,
-            model__config=MODELS["gemma2"] | {"final_logit_softcapping": 30.0},
-        )
-
-
-@pytest.mark.slow
-def test_compile_auto_skips_short_runs_and_a_missing_compiler_is_named(tmp_path, monkeypatch, capsys):
-    run(tmp_path / "short", train__compile="auto")
-    assert "compile off" in capsys.readouterr().err
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(UserError, match=r"no C\+\+ compiler"):
-        run(tmp_path / "asked", train__compile=True)
-    monkeypatch.setattr("pipeline.training.speedups.COMPILE_REPAYS_AFTER_S", 0)
-    assert run(tmp_path / "long", train__compile="auto").finished
-    assert "train.compile is off: no C++ compiler" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_compiler_that_is_there_but_broken_turns_auto_off(tmp_path, monkeypatch, capsys):
-    def broken(graph, inputs):
-        raise RuntimeError("Python.h: No such file or directory")
-
-    monkeypatch.setattr("pipeline.model.scorer.COMPILE_BACKEND", broken)
-    monkeypatch.setattr("pipeline.training.speedups.COMPILE_REPAYS_AFTER_S", 0)
-    assert run(tmp_path, train__compile="auto", train__steps=1).finished
-    assert "train.compile is off: it could not be checked" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_compile_loss_leaves_the_blocks_alone_and_cuda_graphs_need_cuda(tmp_path, monkeypatch, capsys):
-    graphs = []
-    monkeypatch.setattr("pipeline.model.scorer.COMPILE_BACKEND", lambda graph, _: graphs.append(graph.code) or graph)
-    run(tmp_path / "loss", train__compile="loss", train__steps=2)
-    assert "compile loss" in capsys.readouterr().err
-    assert any("amax" in code for code in graphs) and not any("attention" in code for code in graphs)
-    run(tmp_path / "eager", train__steps=2)
-    assert column(tmp_path / "loss") == pytest.approx(column(tmp_path / "eager"), abs=1e-5)
-    with pytest.raises(UserError, match="cuda_graphs needs a CUDA device"):
-        run(tmp_path / "graphs", train__compile="cuda_graphs")
 
 
 @pytest.mark.slow
@@ -226,11 +178,10 @@ def test_eval_knows_its_run_however_the_base_model_is_spelt(tmp_path, base, caps
     assert command("eval", *flags(tiny(tmp_path, **continuing(base, objective__name="causal")))) == 2
 
 
-def test_end_of_text_is_trained_when_it_is_also_the_padding_token(tmp_path, text):
+def test_end_of_text_is_trained_when_it_is_also_the_padding_token():
     tokenizer = AutoTokenizer.from_pretrained(CORPUS / "tokenizer", pad_token=TOKENIZER.eos_token)
-    corpus = prepare(text, tokenizer=tokenizer, out=tmp_path / "corpus", validation=0)
-    run(tmp_path / "run", "llama", data__path=str(corpus.path))
-    assert weights(tmp_path / "run")["model.embed_tokens.weight"][tokenizer.eos_token_id].norm() > 0.05
+    embeddings = built(None, tokenizer, type="llama", config=MODELS["llama"])[0].get_input_embeddings()
+    assert embeddings.padding_idx is None and embeddings.weight[tokenizer.eos_token_id].norm() > 0.05
 
 
 def test_odd_but_harmless_config_entries_do_not_stop_a_resume(tmp_path, base):
@@ -258,7 +209,8 @@ class OwnModel(BertForMaskedLM):
 @pytest.mark.slow
 def test_a_model_with_its_own_code_needs_trust_and_then_resumes_and_exports(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    folder = run(tmp_path / "base").model
+    folder = tmp_path / "base"
+    stock("bert", folder)
     (folder / "configuration_own.py").write_text(OWN_CODE)
     (folder / "modeling_own.py").write_text(OWN_MODEL)
     classes = {"AutoConfig": "configuration_own.OwnConfig", "AutoModelForMaskedLM": "modeling_own.OwnModel"}

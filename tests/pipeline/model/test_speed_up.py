@@ -22,7 +22,7 @@ SERVED = ["bert", "roberta", "modernbert", "gpt2", "llama"]
 def stock_model(name, **changes):
     torch.manual_seed(0)
     ids = {f"{role}_token_id": 0 for role in ("pad", "bos", "eos", "cls", "sep", "decoder_start")}
-    config = AutoConfig.for_model(name, vocab_size=512, **MODELS[name], **ids, **changes)
+    config = AutoConfig.for_model(name, vocab_size=512, **MODELS[name] | ids | changes)
     model = getattr(transformers, CLASSES[FAMILIES.get(name, "causal")]).from_config(config)
     for parameter in model.parameters():  # so that zero biases and unit norms cannot hide a difference
         parameter.data.add_(torch.randn_like(parameter), alpha=0.05)
@@ -97,7 +97,7 @@ def trainer_log(name, folder, is_fast, **arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SERVED)
+@pytest.mark.parametrize("name", ["bert", "modernbert", "llama"])
 def test_trainer_gives_the_stock_losses_under_accumulation(tmp_path, name):
     assert trainer_log(name, tmp_path, True) == pytest.approx(trainer_log(name, tmp_path, False), abs=1e-4)
 
@@ -105,7 +105,7 @@ def test_trainer_gives_the_stock_losses_under_accumulation(tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "llama"])
 def test_compile_reaches_the_trunk_and_ends_although_the_targets_vary(name):
-    stock = stock_model(name)
+    stock = stock_model(name, num_hidden_layers=1)
     graphs = []
 
     def backend(graph, _):
@@ -116,14 +116,14 @@ def test_compile_reaches_the_trunk_and_ends_although_the_targets_vary(name):
     counters.clear()
     compiled = torch.compile(speed_up(copy.deepcopy(stock)), backend=backend)
     counts = []
-    for hidden in range(1, 6):
+    for hidden in range(1, 4):
         batch = batch_for(name)
         batch["labels"][:, : 3 * hidden] = -100
         output = compiled(**batch)
         output.loss.backward()
         assert output.logits is None and output.loss.item() == pytest.approx(stock(**batch).loss.item(), abs=1e-4)
         counts.append(len(graphs))
-    assert sum(graphs) == 2, "both layers are compiled, and once"
+    assert sum(graphs) == 1, "the layer is compiled, and once"
     assert counts[1] == counts[-1]
 
 

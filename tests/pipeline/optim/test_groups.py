@@ -1,40 +1,55 @@
 import math
+import re
 
 import pytest
 import torch
 
 from blocktrain import UserError
+from pipeline.config import Group, OptimConfig
+from pipeline.optim.groups import Rates, group_rules
+from pipeline.optim.optimizers import build_optimizer
 from tests.helpers import column, load, run, tiny, weights
+from tests.pipeline.model.adapting import stock
 
 EMBEDDINGS = "bert.embeddings.word_embeddings.weight"
 QUERY = "bert.encoder.layer.0.attention.self.query.weight"
 NORM = "bert.embeddings.LayerNorm.weight"
-ONE_STEP = {"train__steps": 1, "optim__warmup": 0, "optim__schedule": "constant", "eval__max_blocks": 1}
+START = stock("bert").state_dict()
 
 
-@pytest.mark.slow
+def stepped(groups=(), **settings):
+    """The weights after one update, from gradients that are the same each time."""
+    model = stock("bert")
+    rules = group_rules(model, [list(groups)])
+    optimizer = build_optimizer(model, OptimConfig(lr=1e-3, **settings), rules=rules)
+    Rates(optimizer, rules).set(1.0, phase=0)
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach().sin()
+    optimizer.step()
+    return model.state_dict()
+
+
 @pytest.mark.parametrize("name", ["adamw", "muon", "adamw_8bit", "adafactor"])
-def test_a_group_has_its_own_rate_and_the_first_match_counts(name, alone):
-    start = weights(alone(**ONE_STEP, optim__lr=0))
-    plain = weights(alone(**ONE_STEP, optim__name=name))
-    groups = [{"match": "word_emb", "lr_scale": 3}, {"match": "embeddings|query", "lr_scale": 0}]
-    grouped = weights(alone(**ONE_STEP, optim__name=name, optim__groups=groups))
-    moved = {key: grouped[key] - start[key] for key in start}
-    assert torch.allclose(moved[EMBEDDINGS], 3 * (plain[EMBEDDINGS] - start[EMBEDDINGS]), atol=1e-7)
+def test_a_group_has_its_own_rate_and_the_first_match_counts(name):
+    plain = stepped(name=name)
+    grouped = stepped([Group("word_emb", lr_scale=3), Group("embeddings|query", lr_scale=0)], name=name)
+    moved = {key: grouped[key] - START[key] for key in START}
+    assert torch.allclose(moved[EMBEDDINGS], 3 * (plain[EMBEDDINGS] - START[EMBEDDINGS]), atol=1e-6)
     assert moved[EMBEDDINGS].any() and not moved[QUERY].any() and not moved[NORM].any()
-    assert all(torch.equal(grouped[key], plain[key]) for key in start if "embeddings" not in key and "query" not in key)
+    others = [key for key in START if not re.search("embeddings|query|decoder.weight", key)]
+    assert all(torch.equal(grouped[key], plain[key]) for key in others)
 
 
-def test_a_group_has_its_own_weight_decay_which_spares_norms(alone):
-    start = weights(alone(**ONE_STEP, optim__lr=0))
-    plain = weights(alone(**ONE_STEP, optim__weight_decay=0))
+def test_a_runs_group_has_its_own_weight_decay_which_spares_norms(alone):
+    one_step = {"train__steps": 1, "optim__warmup": 0, "optim__schedule": "constant", "eval__max_blocks": 1}
+    start = weights(alone(**one_step, optim__lr=0))
+    plain = weights(alone(**one_step, optim__weight_decay=0))
     groups = [{"match": "embeddings", "weight_decay": 100}]
-    grouped = weights(alone(**ONE_STEP, optim__weight_decay=0, optim__groups=groups))
+    grouped = weights(alone(**one_step, optim__weight_decay=0, optim__groups=groups))
     assert torch.allclose(plain[EMBEDDINGS] - grouped[EMBEDDINGS], 0.1 * start[EMBEDDINGS], atol=1e-7)
     assert torch.equal(grouped[NORM], plain[NORM]) and torch.equal(grouped[QUERY], plain[QUERY])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("groups", "message"),
     [
@@ -47,9 +62,9 @@ def test_a_group_has_its_own_weight_decay_which_spares_norms(alone):
         ([{"match": "query", "lr": 2}], "Unknown setting 'lr'"),
     ],
 )
-def test_a_group_without_effect_is_refused(groups, message, tmp_path):
+def test_a_group_without_effect_is_refused(groups, message):
     with pytest.raises(UserError, match=message):
-        run(tmp_path, optim__groups=groups)
+        stepped(load(tiny("out", optim__groups=groups)).optim.groups)
 
 
 def test_a_pattern_stays_text():

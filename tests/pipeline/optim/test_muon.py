@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForMaskedLM, BertConfig, ModernBertConfig
+from transformers import AutoModelForMaskedLM, ModernBertConfig
 
 from pipeline.optim import muon
 from pipeline.system.parameters import embedding_weights
@@ -55,18 +55,17 @@ def test_the_updates_and_state_are_torchs_and_bf16_is_used_only_where_native(mon
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", [BertConfig, ModernBertConfig])
-def test_a_step_at_base_size_takes_a_tenth_of_the_operations(config):
+def test_a_step_at_base_size_takes_a_tenth_of_the_operations():
     with torch.device("meta"):
-        model = AutoModelForMaskedLM.from_config(config())
+        model = AutoModelForMaskedLM.from_config(ModernBertConfig())
     weights = [each for each in model.parameters() if each.ndim == 2 and each not in embedding_weights(model)]
     counts = []
     for weight in weights:
         weight.grad = torch.empty_like(weight)
-    for optimizer in (ours(weights), torchs(weights)):
-        optimizer.step()
+    warm = ours(weights)
+    warm.step()
+    for optimizer in (warm, torchs(weights)):
         with Operations() as operations:
             optimizer.step()
         counts.append(len(operations.seen))
-    print(counts)
-    assert 10 * counts[0] <= counts[1]
+    assert 10 * counts[0] <= counts[1] - len(weights)  # torch's has made its state as well

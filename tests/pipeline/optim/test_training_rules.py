@@ -4,11 +4,13 @@ import pytest
 import torch
 from transformers import get_scheduler
 
+from blocktrain import make_optimizer
 from data_prep import UserError, open_corpus
 from pipeline.config import OptimConfig
 from pipeline.optim.guard import Guard
 from pipeline.optim.schedule import Schedule
 from tests.helpers import CORPUS, StopAt, column, history, run, same_weights
+from tests.pipeline.model.adapting import stock
 
 
 @pytest.mark.parametrize(
@@ -43,11 +45,12 @@ class Look:
         self.optimizer, self.parameters = view.optimizer, dict(view.model.named_parameters())
 
 
-def test_adamw_is_fused_and_spares_norms_and_biases(tmp_path):
-    run(tmp_path, hooks=[look := Look()])
-    decay = {p: group["weight_decay"] for group in look.optimizer.param_groups for p in group["params"]}
-    assert look.optimizer.defaults["fused"]
-    for name, parameter in look.parameters.items():
+def test_adamw_is_fused_and_spares_norms_and_biases():
+    model = stock("bert")
+    optimizer = make_optimizer(model)
+    decay = {p: group["weight_decay"] for group in optimizer.param_groups for p in group["params"]}
+    assert optimizer.defaults["fused"]
+    for name, parameter in model.named_parameters():
         assert decay[parameter] == (0 if "bias" in name or "LayerNorm" in name else 0.01)
 
 
@@ -94,12 +97,11 @@ def test_a_bad_step_is_skipped_counted_and_named(tmp_path, capsys, factor, spike
 
 
 @pytest.mark.slow
-def test_too_many_bad_steps_stop_the_run_and_leave_it_resumable(tmp_path):
-    run(tmp_path / "clean")
+def test_too_many_bad_steps_stop_the_run_and_leave_it_resumable(tmp_path, alone):
     with pytest.raises(UserError, match=r"step 5 after 3 skipped steps.*optim\.lr"):
         run(tmp_path / "run", train__max_skipped=3, checkpoint__pin=[2], hooks=[Spoil(range(3, 9))])
     run(tmp_path / "run")
-    assert same_weights(tmp_path / "run", tmp_path / "clean")
+    assert same_weights(tmp_path / "run", alone())
 
 
 def test_fp16_overflows_lower_the_scale_without_counting():

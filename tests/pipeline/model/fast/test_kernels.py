@@ -85,7 +85,6 @@ def test_flash_attention_without_its_package_is_refused_not_fetched(tmp_path, re
 
 def test_flash_attention_in_fp32_is_refused_before_the_first_step(tmp_path, monkeypatch):
     monkeypatch.setattr(PreTrainedModel, "_check_and_adjust_attn_implementation", lambda _, name, **__: name or "sdpa")
-    monkeypatch.setattr("pipeline.training.speedups._check_model", lambda *_, **__: None)  # it only warns on a GPU
     with pytest.raises(UserError, match="cannot run in fp32"):
         run(tmp_path, "llama", model__attention="flash_attention_2", train__fast_head=False)
 

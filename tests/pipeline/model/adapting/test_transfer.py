@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from data_prep import UserError, train_tokenizer
 from pipeline.model.adapting.spelling import spelling_of
 from pipeline.model.adapting.transfer import RARER, Matching
 from tests.helpers import StopAt, column, command, flags, run, same_weights, tiny
-from tests.pipeline.model.adapting import TEXTS, TOKENIZER, continuing, corpus_of, logits, shuffled, stock
+from tests.pipeline.model.adapting import TEXTS, TOKENIZER, built, continuing, corpus_of, logits, shuffled, stock
 
 pytestmark = pytest.mark.slow
 
@@ -36,10 +37,15 @@ def reordered(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def foreign(tmp_path_factory):
-    """A corpus with a smaller WordPiece vocabulary."""
+    """A tokenizer with a smaller WordPiece vocabulary."""
     folder = tmp_path_factory.mktemp("foreign")
     train_tokenizer(TEXTS, out=folder / "tokenizer", kind="wordpiece", vocab_size=300)
-    return corpus_of(folder / "tokenizer", folder / "corpus")
+    return tf.AutoTokenizer.from_pretrained(folder / "tokenizer")
+
+
+@cache
+def published(kind):
+    return tf.AutoTokenizer.from_pretrained(PUBLISHED[kind])
 
 
 def unchanged(model):
@@ -47,27 +53,31 @@ def unchanged(model):
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert", "gpt2", "llama", "t5", "bart"])
-def test_the_same_vocabulary_in_another_order_changes_nothing(tmp_path, reordered, kind, capsys):
-    same, other, order = reordered
-    before = stock(kind, tmp_path / "start")
-    # Without random replacements, which go by id: a masked model's losses are compared through its logits.
-    is_masked = not before.can_generate()
-    settings = continuing(tmp_path / "start", train__steps=2, optim__lr=0 if is_masked else 1e-3)
-    after = run(tmp_path / "other", data__path=other, **settings, **TRANSFER).load_model()
+def test_the_same_vocabulary_in_another_order_changes_nothing(tmp_path, kind, capsys):
+    tokenizer, order = shuffled()
+    order = torch.tensor(order)
+    before = stock(kind, tmp_path)
+    after, origin = built(tmp_path, tokenizer, vocabulary="transfer")
     assert f"{len(order)} keep their embeddings, 0 start from their old pieces" in capsys.readouterr().err
-    if not is_masked:
-        before = run(tmp_path / "same", data__path=same, **settings).load_model()
-        assert column(tmp_path / "other", "eval/loss")[0] == pytest.approx(column(tmp_path / "same", "eval/loss")[0])
-
     ids = torch.tensor([[*TOKENIZER.encode(TEXTS[0])[:30], TOKENIZER.mask_token_id, TOKENIZER.pad_token_id]])
     assert torch.allclose(logits(after, order[ids])[..., order], logits(before, ids), atol=1e-4)
-    for part in ["config"] if is_masked else ["config", "generation_config"]:
+    for part in ["config", "generation_config"] if before.can_generate() else ["config"]:
         old, new = getattr(before, part), getattr(after, part)
         numbered = {key: value for key, value in vars(old).items() if key.endswith("_token_id") and value is not None}
         assert numbered and {key: getattr(new, key) for key in numbered} == {k: order[v] for k, v in numbered.items()}
-    exported = tf.AutoTokenizer.from_pretrained(tmp_path / "other" / "model")
-    assert exported.encode(TEXTS[1]) == order[TOKENIZER.encode(TEXTS[1])].tolist()
-    assert exported.model_max_length == 32 or kind == "t5"
+    assert origin.tokenizer.encode(TEXTS[1]) == order[TOKENIZER.encode(TEXTS[1])].tolist()
+
+
+def test_a_model_learns_the_same_with_its_ids_in_another_order(tmp_path, reordered):
+    same, other, order = reordered
+    stock("t5", tmp_path / "start")
+    settings = continuing(tmp_path / "start", train__steps=2)
+    before = run(tmp_path / "same", data__path=same, **settings).load_model()
+    result = run(tmp_path / "other", data__path=other, **settings, **TRANSFER)
+    assert column(tmp_path / "other", "eval/loss")[0] == pytest.approx(column(tmp_path / "same", "eval/loss")[0])
+    ids = torch.tensor([TOKENIZER.encode(TEXTS[0])[:30]])
+    assert torch.allclose(logits(result.load_model(), order[ids])[..., order], logits(before, ids), atol=1e-4)
+    assert tf.AutoTokenizer.from_pretrained(result.model).encode(TEXTS[1]) == order[TOKENIZER.encode(TEXTS[1])].tolist()
 
 
 def test_isolated_documents_count_from_robertas_new_padding_id(tmp_path, reordered):
@@ -82,9 +92,8 @@ def test_isolated_documents_count_from_robertas_new_padding_id(tmp_path, reorder
 
 def test_a_new_token_starts_from_its_pieces_in_embeddings_head_and_bias(tmp_path, foreign):
     before = stock("bert", tmp_path / "start", tie_word_embeddings=False)
-    result = run(tmp_path / "run", **continuing(tmp_path / "start", data__path=foreign, **TRANSFER, **STILL))
-    after = result.load_model()
-    tokenizer = tf.AutoTokenizer.from_pretrained(result.model)
+    tokenizer = foreign
+    after, _ = built(tmp_path / "start", tokenizer, vocabulary="transfer")
     assert after.config.vocab_size == len(tokenizer) < len(TOKENIZER)
 
     counts = set()
@@ -103,14 +112,14 @@ def test_a_new_token_starts_from_its_pieces_in_embeddings_head_and_bias(tmp_path
         assert torch.equal(after.get_input_embeddings().weight[new], before.get_input_embeddings().weight[old])
 
 
-@pytest.mark.parametrize("way", ["stock", "transform", "object"])
+@pytest.mark.parametrize("way", ["stock", "transformed object"])
 def test_a_run_with_a_new_vocabulary_and_length_resumes_exactly(tmp_path, reordered, way):
     start = tmp_path / "start"
     stock("roberta", start)
     settings = continuing(start, data__path=reordered[1], model__positions=48, data__block_size=48, **TRANSFER)
-    settings |= {"train__steps": 3, "model__transform": unchanged if way == "transform" else None}
+    settings |= {"train__steps": 3, "model__transform": None if way == "stock" else unchanged}
     given = {}
-    if way == "object":
+    if way != "stock":
         settings["model__name"] = None
         given = {"model": tf.AutoModelForMaskedLM.from_pretrained(start)}
     pretrain(tiny(tmp_path / "whole", **settings), **given)
@@ -124,21 +133,19 @@ def test_a_run_with_a_new_vocabulary_and_length_resumes_exactly(tmp_path, reorde
 
 
 @pytest.mark.parametrize("kind", ["bpe", "wordpiece", "unigram"])
-@pytest.mark.parametrize("vocabulary", ["same", "transfer"])
-def test_the_tokens_of_an_extended_tokenizer_start_from_the_right_pieces(tmp_path, kind, vocabulary):
+def test_the_tokens_of_an_extended_tokenizer_start_from_the_right_pieces(tmp_path, kind):
     train_tokenizer(TEXTS, out=tmp_path / "own", kind=kind, style="encoder", vocab_size=400)
     own = tf.AutoTokenizer.from_pretrained(tmp_path / "own")
     before = stock("bert", tmp_path / "start", own).get_input_embeddings().weight
     texts = [f"{text} heparin and preheparin" for text in TEXTS]
     train_tokenizer(texts, out=tmp_path / "extended", extend=tmp_path / "start", add=40)
-    corpus = corpus_of(tmp_path / "extended", tmp_path / "corpus", texts)
-    result = run(
-        tmp_path / "run", **continuing(tmp_path / "start", data__path=corpus, model__vocabulary=vocabulary, **STILL)
+    extended = tf.AutoTokenizer.from_pretrained(tmp_path / "extended")
+    after, transferred = (
+        built(tmp_path / "start", extended, vocabulary=vocabulary)[0].get_input_embeddings().weight
+        for vocabulary in ("same", "transfer")
     )
-
-    after = result.load_model().get_input_embeddings().weight
     assert torch.equal(after[: len(own)], before)
-    extended = tf.AutoTokenizer.from_pretrained(result.model)
+    torch.testing.assert_close(transferred, after)
     added = extended.convert_ids_to_tokens(range(len(own), len(extended)))
     assert len(added) > 3
     for number, token in enumerate(added, len(own)):
@@ -163,8 +170,7 @@ def test_generation_settings_and_the_chat_template_follow_or_are_named(tmp_path,
     assert "bad_words_ids is spelt in the old tokens" in capsys.readouterr().err
     assert tf.AutoTokenizer.from_pretrained(export).chat_template.startswith("<s>")
 
-    export = run(tmp_path / "foreign", **continuing(start, data__path=foreign, **TRANSFER, **STILL)).model
-    assert tf.AutoTokenizer.from_pretrained(export).chat_template is None
+    assert built(start, foreign, vocabulary="transfer")[1].tokenizer.chat_template is None
     assert "lacks <s>, so the export is without the chat template" in capsys.readouterr().err
 
 
@@ -215,7 +221,7 @@ def test_eval_takes_the_setting_too(tmp_path, reordered, capsys):
     ],
 )
 def test_published_tokenizers_are_matched_across_their_spellings(old, new, expected):
-    old, new = (tf.AutoTokenizer.from_pretrained(PUBLISHED[each]) for each in (old, new))
+    old, new = published(old), published(new)
     matching = Matching.of(old, new, len(old))
     ids = new.get_vocab()
     assert {token: " ".join(old.convert_ids_to_tokens(matching.pieces[ids[token]])) for token in expected} == expected

@@ -14,6 +14,7 @@ from pipeline.config import ModelConfig
 from pipeline.model.architecture import load_architecture
 from pipeline.runs.card import model_card
 from tests.helpers import CORPUS, DECODER, ENCODER, MODELS, StopAt, column, command, run, weights
+from tests.pipeline.model.adapting import built
 
 VOCABULARY = len(open_corpus(CORPUS).load_tokenizer())
 IDS = torch.arange(200, 224).view(2, 12)
@@ -107,18 +108,17 @@ def test_a_body_that_would_start_random_is_refused(tmp_path, change, cause):
     saved(llama(), tmp_path / "start")
     rewrite(tmp_path / "start", change)
     with pytest.raises(UserError, match=cause):
-        continued(tmp_path / "run", tmp_path / "start")
-    assert not (tmp_path / "run" / "run.json").exists()
+        built(tmp_path / "start")
 
 
 def test_layers_that_are_added_or_cut_away_are_named(tmp_path, capsys):
     saved(llama(), tmp_path / "start")
-    continued(tmp_path / "deep", tmp_path / "start", model__config={"num_hidden_layers": 5})
+    built(tmp_path / "start", config={"num_hidden_layers": 5})
     said = capsys.readouterr().err
     assert "no weights for 27 tensors" in said and "model.layers.{2-4}.mlp.up_proj.weight" in said
-    continued(tmp_path / "flat", tmp_path / "start", model__config={"num_hidden_layers": 1})
+    _, origin = built(tmp_path / "start", config={"num_hidden_layers": 1})
     assert "left out of the export: model.layers.1.input_layernorm.weight" in capsys.readouterr().err
-    assert not any(".layers.1." in name for name in weights(tmp_path / "flat"))
+    assert not origin.tensors
 
 
 @pytest.mark.slow
@@ -184,8 +184,8 @@ def test_a_pure_python_tokenizer_gives_its_own_ids_from_the_export(tmp_path):
     assert tf.AutoTokenizer.from_pretrained(export).tokenize("was wat") == ["was", "wa@@", "t"]
 
 
-def test_a_new_model_exports_the_length_that_it_has_positions_for(tmp_path):
-    export = run(tmp_path, "roberta", train__steps=1).model
+def test_a_new_model_exports_the_length_that_it_has_positions_for(alone):
+    export = alone("roberta") / "model"
     ids = tf.AutoTokenizer.from_pretrained(export)("word " * 99, truncation=True, return_tensors="pt").input_ids
     assert tf.AutoModel.from_pretrained(export)(ids).last_hidden_state.shape[1] == 32
 

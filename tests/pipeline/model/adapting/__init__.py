@@ -10,7 +10,8 @@ from tokenizers import Tokenizer
 from data_prep import open_corpus, prepare
 from pipeline.config import ModelConfig
 from pipeline.config.families import FAMILIES
-from pipeline.model.architecture import auto_class, fit_to_corpus, load_architecture
+from pipeline.model.architecture import auto_class, family_of, fit_to_corpus, load_architecture
+from pipeline.model.build import ModelSpec, build_model
 from tests.helpers import CORPUS, MODELS
 
 TOKENIZER = open_corpus(CORPUS).load_tokenizer()
@@ -21,7 +22,8 @@ BART = {
     **{f"{part}_attention_heads": 2 for part in ("encoder", "decoder")},
 }
 SHAPES = MODELS | {"bart": BART, "mbart": BART}
-FAMILY = dict.fromkeys(["gpt2", "llama", "gemma2"], "causal") | {"t5": "span", "bart": "denoise", "mbart": "denoise"}
+FAMILY = dict.fromkeys(["gpt2", "llama", "gemma2", "granite", "mixtral"], "causal")
+FAMILY |= {"t5": "span", "bart": "denoise", "mbart": "denoise"}
 TEXTS = [TOKENIZER.decode(ids[:150]) for ids, _ in zip(open_corpus(CORPUS).documents(), range(40), strict=False)]
 
 
@@ -39,6 +41,16 @@ def stock(kind, folder=None, tokenizer=TOKENIZER, length=32, **changes):
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     return model
+
+
+def built(start=None, tokenizer=TOKENIZER, objective=None, **settings):
+    """The model that a run on a corpus with this tokenizer would begin with, and its origin."""
+    config = ModelConfig(name=start and str(start), **settings)
+    architecture = load_architecture(config)
+    family = family_of(architecture, config, objective)
+    fit_to_corpus(architecture, family, config, tokenizer, 32)
+    model, origin = build_model(ModelSpec(config, architecture, family, tokenizer, has_corpus_tokenizer=True))
+    return model.eval(), origin
 
 
 def continuing(start, **settings):

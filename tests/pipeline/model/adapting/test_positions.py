@@ -11,7 +11,7 @@ from data_prep import UserError
 from pipeline.config import ModelConfig
 from pipeline.model.architecture import load_architecture
 from tests.helpers import column, run
-from tests.pipeline.model.adapting import TEXTS, TOKENIZER, continuing, logits, stock
+from tests.pipeline.model.adapting import TEXTS, TOKENIZER, built, continuing, logits, stock
 
 IDS = torch.tensor([TOKENIZER.encode(" ".join(TEXTS[:20]))[:1024]])
 STILL = {"optim__lr": 0, "train__steps": 1, "train__batch_size": 2}
@@ -22,19 +22,15 @@ def lengthened(folder, positions, **settings):
     return run(folder / "run", **settings)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "gpt2", "bart"])
 def test_learned_positions_give_exactly_the_old_logits_on_the_old_length(tmp_path, kind):
-    before = stock(kind, tmp_path / "start")
-    result = lengthened(tmp_path, 80, **STILL)
-    after = result.load_model()
-    assert torch.equal(
-        logits(after, IDS[:, :32]), logits(type(before).from_pretrained(tmp_path / "start"), IDS[:, :32])
-    )
+    stock(kind, tmp_path)
+    after, origin = built(tmp_path, positions=80)
+    assert torch.equal(logits(after, IDS[:, :32]), logits(type(after).from_pretrained(tmp_path), IDS[:, :32]))
     assert logits(after, IDS[:, :80]).isfinite().all()
     with pytest.raises((IndexError, RuntimeError)):
         logits(after, IDS[:, :81])
-    assert tf.AutoTokenizer.from_pretrained(result.model).model_max_length == 80
+    assert origin.tokenizer.model_max_length == 80
     tables = [each for name, each in after.named_parameters() if "position" in name or "wpe" in name]
     assert tables and all(torch.equal(table[-48:], table[-80:-48].repeat(2, 1)[:48]) for table in tables)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pipeline.model.fast.fused_loss import FusedLoss, LogitTransform, softmax_pass
+from pipeline.model.fast.fused_loss import CHUNK_BYTES, FusedLoss, LogitTransform, softmax_pass
 
 
 def gradients(hidden, weight, labels, is_fused):
@@ -44,3 +44,21 @@ def test_in_fp32_the_pass_works_in_place_and_is_exact_for_flat_and_for_sharp_log
     assert correct == 4
     both = ((each, torch.autograd.grad(each, inputs)) for each in (loss, exact))
     torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4 * spread + 1e-6)
+
+
+@pytest.mark.parametrize(("scale", "soft_cap", "width"), [(1.0, None, 128), (0.5, None, 128), (0.5, 2.0, 67)])
+def test_an_odd_vocabulary_is_aligned_and_the_filler_gets_no_probability(monkeypatch, scale, soft_cap, width):
+    monkeypatch.setitem(CHUNK_BYTES, "cpu", 1000)
+    torch.manual_seed(0)
+    inputs = hidden, weight, bias = [torch.randn(shape, requires_grad=True) for shape in ((9, 4), (67, 4), (67,))]
+    labels, widths = torch.tensor([0, 66, -100, 5, 6, 7, 8, 9, 66]), set()
+    transform = LogitTransform(scale, soft_cap)
+
+    def softmax(products, *rest):
+        widths.add(products.shape[1])
+        return softmax_pass(products, *rest)
+
+    loss, _ = FusedLoss.apply(*inputs, labels, softmax, transform, True)
+    expected = torch.nn.functional.cross_entropy(transform.logits(hidden @ weight.T, bias), labels, reduction="sum")
+    assert widths == {width}
+    torch.testing.assert_close(*((each, torch.autograd.grad(each, inputs)) for each in (loss, expected)))

@@ -15,8 +15,8 @@ from pipeline.config.settled import Execution, Speedups, Strategy
 from pipeline.launch.processes import Processes
 from pipeline.model.architecture import auto_class, first_position
 from pipeline.model.build import build_model
-from pipeline.model.fast import attention, flex_check
-from pipeline.model.fast.self_check import DIFFERS
+from pipeline.model.fast import attention
+from pipeline.model.fast.self_check import DIFFERS, SelfCheck
 from pipeline.model.scorer import Scorer, Scoring
 from pipeline.pretraining.task import pretraining_task
 from pipeline.system.hardware import choose_attention_kernel
@@ -184,7 +184,7 @@ def test_the_memory_estimate_covers_the_dense_mask_of_every_layer_and_none_with_
 
     choose_attention_kernel(CPU, "fp32", 1024)
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        Scorer(model, task.scoring).train()(**packed(model, [1000, 24]))
+        Scorer(model, task.phases[0].scoring).train()(**packed(model, [1000, 24]))
     memory = Memory(model, task, Execution(8, 8, "fp32", Speedups(), Strategy()), OptimConfig(), Processes())
     dense = memory.row_bytes()
     attention.use_flex(model)
@@ -192,29 +192,29 @@ def test_the_memory_estimate_covers_the_dense_mask_of_every_layer_and_none_with_
     assert sum(masks.values()) <= dense - memory.row_bytes() < 2 * sum(masks.values())
 
 
-def obstacle(kind, precision="fp32", isolates=True, **settings):
+def checked(kind, precision="fp32", isolates=True, **settings):
     model, family = stock(kind, **settings | {"initializer_range": 0.02})
-    return flex_check.flex_obstacle(model, Scoring(family, isolate_documents=isolates), Speedups(), precision, CPU, 140)
+    return SelfCheck(model, Scoring(family, isolate_documents=isolates), 140).flex(Speedups(), CPU, precision)
 
 
 def test_the_check_passes_in_bf16_with_the_real_heads_and_other_dropout(kernel_calls, cpu_backward):
-    assert obstacle("llama", "bf16", num_attention_heads=6, num_key_value_heads=2, hidden_size=144) is None
+    assert checked("llama", "bf16", num_attention_heads=6, num_key_value_heads=2, hidden_size=144) is None
     assert kernel_calls[0] == ((2, 6, 140, 24), torch.bfloat16)
-    assert obstacle("bert", hidden_dropout_prob=0.1) is None
+    assert checked("bert", hidden_dropout_prob=0.1) is None
 
 
 def test_the_check_fails_without_a_backward_pass_or_with_attention_dropout(kernel_calls):
-    assert "does not support backward on CPU" in obstacle("llama")
-    assert "the model has attention dropout" in obstacle("bert", attention_probs_dropout_prob=0.1)
+    assert "does not support backward on CPU" in checked("llama")
+    assert "the model has attention dropout" in checked("bert", attention_probs_dropout_prob=0.1)
 
 
 def test_the_check_sees_a_wrong_gradient_and_a_window_that_is_one_key_short(kernel_calls, cpu_backward, monkeypatch):
     right = flex_attention.flex_attention
     with monkeypatch.context() as patch:
         patch.setattr(flex_attention, "flex_attention", lambda q, *rest, **how: right(2 * q - q.detach(), *rest, **how))
-        assert obstacle("llama", "bf16") == DIFFERS
+        assert checked("llama", "bf16") == DIFFERS
     monkeypatch.setattr(attention, "local_window", lambda config: config.sliding_window - 1)
-    assert obstacle("modernbert", "bf16", isolates=False, local_attention=128) == DIFFERS
+    assert checked("modernbert", "bf16", isolates=False, local_attention=128) == DIFFERS
 
 
 @pytest.mark.slow
@@ -238,7 +238,7 @@ def test_a_run_takes_flex_only_where_it_is_checked_and_stores_nothing_of_it(
     assert column(tmp_path / "failed") == column(tmp_path / "cpu")
 
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    assert "attention sdpa," in trained("named", model__attention="sdpa")
+    assert "attention sdpa," in trained("named", model__attention="sdpa", train__steps=1)
     assert not kernel_calls
 
     assert "attention flex+sdpa," in trained("flex")

@@ -11,7 +11,7 @@ from data_prep import train_tokenizer
 from pipeline import cli as pretrain
 from tests.pipeline.model.adapting import TEXTS, logits, stock
 
-PAGE = (Path(__file__).parents[3] / "docs" / "adapting.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[4] / "docs" / "adapting.md").read_text("utf-8")
 WORDS = ["kissa", "istuu", "talossa", "järvellä", "ja", "hyvää", "päivää", "metsässä", "on", "paljon", "lunta"]
 
 
