@@ -4,6 +4,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from blocktrain import _shadowing  # noqa: F401  (first, or the imports below would fail obscurely)
 from data_prep import Corpus, UserError, open_corpus, prepare, train_tokenizer
 from pipeline.config import GivenModel, ModelConfig, PretrainConfig
 from pipeline.config.loader import ConfigSource

@@ -2,6 +2,9 @@
 
 import json
 import re
+import subprocess
+import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -50,3 +53,15 @@ def test_links_and_named_settings_exist(page):
 def test_every_preset_and_page_is_listed():
     assert all(f"`{name}`" in (ROOT / "docs" / "recipes.md").read_text() for name in presets())
     assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+@pytest.mark.parametrize("name", ["data_prep.py", "pipeline.py"])
+def test_a_script_that_hides_one_of_our_packages_is_told_so(tmp_path, name):
+    (tmp_path / name).write_text("import blocktrain")
+    done = subprocess.run([sys.executable, tmp_path / name], capture_output=True, text=True)
+    assert f"{name} hides blocktrain's own package" in done.stderr
+
+
+def test_no_folder_has_more_than_16_modules():
+    folders = Counter(file.parent for package in ("pipeline", "data_prep") for file in (ROOT / package).rglob("*.py"))
+    assert {folder.name: count for folder, count in folders.items() if count > 16} == {}

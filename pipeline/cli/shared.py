@@ -14,8 +14,8 @@ from pipeline.config.loader import Config, parser_for
 from pipeline.launch.failures import WorkerError, ending_together, print_failure
 from pipeline.launch.ranks import own_place
 from pipeline.launch.slurm import adopt_srun_task
-from pipeline.runs.folder import RunFolder
-from pipeline.runs.history import as_figure, before_and_after
+from pipeline.runs.folder import HISTORY_FILE, RunFolder
+from pipeline.runs.history import as_figure, before_and_after, iter_history
 from pipeline.runs.settings import config_from_arguments
 from pipeline.system.imports import claim_process
 from pipeline.system.notices import figure, report
@@ -80,7 +80,8 @@ def train_and_report(config: RunConfig) -> Result:
     if not result.finished:
         raise SystemExit(STOPPED_STATUS)
     status = RunFolder(config.folder).read_status()
-    changes = before_and_after(status, result.history) if status else {}
+    first = next(iter_history(config.folder / HISTORY_FILE), {})
+    changes = before_and_after(status, first, result.metrics) if status else {}
     for key, (before, after) in changes.items():
         if before is not None:
             log.info(f"Before and after: {key} {figure(before)} -> {figure(after)}")

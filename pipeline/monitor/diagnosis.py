@@ -1,6 +1,7 @@
 """Say in plain words, once a start, what is wrong with a run and what to change."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import ceil
 from statistics import fmean
@@ -69,7 +70,7 @@ class Diagnosis:
         self._shapes: set[Any] = set()
         self._losses: deque[float] = deque(maxlen=2 * min(500, max(40, schedule.steps // 10)))
 
-    def carry_on(self, rows: list[Row]) -> None:
+    def carry_on(self, rows: Iterable[Row]) -> None:
         """Note the evaluations among these rows of metrics, which may be an earlier start's."""
         self._evaluations += [(row["eval/loss"], row["step"]) for row in rows if row.get("eval/loss") is not None]
 
@@ -176,7 +177,7 @@ class Diagnosis:
         rise = f", up from {lowest:.2f} at step {lowest_step}" if is_rising else ""
         return (
             f"The model is overfitting: at step {step} its training loss is {training:.2f}, but its validation loss is "
-            f"{loss:.2f}{rise}. Add text, shorten the run, or set eval.patience, which stops it and exports its best."
+            f"{loss:.2f}{rise}. Add text, shorten the run, or set eval.patience, which stops it in time."
         )
 
     def _stuck(self, step: int) -> str | None:

@@ -115,7 +115,7 @@ class Best:
         return evaluation[metric]
 
     def update(self, step: int, evaluation: dict[str, float]) -> bool:
-        """Whether this is a new best."""
+        """Note an evaluation, and tell whether it is a new best."""
         value = self.value_in(evaluation)
         sign = 1 if self.goal.mode == "min" else -1
         improved = math.isfinite(value) and (self.value is None or sign * value < sign * self.value)
@@ -125,15 +125,24 @@ class Best:
             self.value = value
         return improved
 
-    def is_clearly_better(self, value: float, than: float) -> bool:
-        lead = than - value if self.goal.mode == "min" else value - than
-        return math.isfinite(value) and (math.isnan(lead) or lead > CLEARLY_BETTER * abs(value))
+    def beats(self, evaluation: dict[str, float]) -> bool:
+        """Tell whether the best is clearly better than this evaluation."""
+        if self.value is None or self.goal.metric not in evaluation:
+            return False
+        other = evaluation[self.goal.metric]
+        lead = other - self.value if self.goal.mode == "min" else self.value - other
+        return math.isnan(lead) or lead > CLEARLY_BETTER * abs(self.value)
+
+    def start_again(self) -> None:
+        self.step = None
+        self.value = None
+        self.misses = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.step, "value": self.value, "misses": self.misses, "measure": self._measure()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["measure"] == self._measure():
+    def load_state_dict(self, state: dict[str, Any], is_same_text: bool = True) -> None:
+        if is_same_text and state["measure"] == self._measure():
             self.step = state["step"]
             self.value = state["value"]
             self.misses = state["misses"]

@@ -101,7 +101,7 @@ def render(name: str, status: RunStatus, digest: Digest, tables: Sequence[Table]
     marks = {"restart": status.starts[1:], "skipped": digest.skipped}
     marks["phase"] = [phase["first_step"] - 1 for phase in status.phases[1:]]
     baseline = status.run.facts.get("unigram_loss")
-    changes = before_and_after(status, [digest.first, last] if last else [])
+    changes = before_and_after(status, digest.first, last)
     groups = _grouped(digest, status.run.facts.get("headline"))
     # A continued model lies far below it, and would be a flat line at the bottom of the chart.
     drawn = {TITLES["loss"]: baseline} if baseline and _is_near(baseline, groups.get(TITLES["loss"], {})) else {}

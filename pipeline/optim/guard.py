@@ -22,6 +22,10 @@ class DivergedError(UserError):
     """The run cannot go on from its present weights."""
 
 
+def is_far_above(loss: float, usual: float, noise: float = 0.0) -> bool:
+    return not math.isfinite(loss) or loss > usual + max(RISE_SHARE * abs(usual), RISE_NATS) + noise
+
+
 @dataclass
 class GuardState:
     applied: int = 0
@@ -56,6 +60,11 @@ class Guard:
     @property
     def has_diverged(self) -> bool:
         return self.state.bad_losses >= STEPS_TO_DIVERGE
+
+    @property
+    def knows_usual_loss(self) -> bool:
+        """Until it does, one lucky batch could set the bar."""
+        return self.state.sound_losses > STEPS_TO_LEARN_NORM
 
     def accepts(self, step: int, loss: float, norm: float, targets: int = 1) -> bool:
         """`norm` is the gradient's, unscaled and not yet clipped."""
@@ -95,16 +104,14 @@ class Guard:
             return
         state = self.state
         lowest = loss if state.lowest_loss is None else state.lowest_loss
-        margin = max(RISE_SHARE * abs(lowest), RISE_NATS) + NOISE_NATS / math.sqrt(max(1, targets))
-        if not math.isfinite(loss) or loss > lowest + margin:
+        if is_far_above(loss, lowest, NOISE_NATS / math.sqrt(targets)):
             state.bad_losses += 1
             return
         state.bad_losses = 0
         state.sound_step = step - 1
         state.sound_losses += 1
         state.usual_loss += (loss - state.usual_loss) / min(state.sound_losses, STEPS_TO_LEARN_NORM)
-        is_settled = state.sound_losses > STEPS_TO_LEARN_NORM  # until then, one lucky batch would set the bar
-        state.lowest_loss = min(lowest, state.usual_loss) if is_settled else state.usual_loss
+        state.lowest_loss = min(lowest, state.usual_loss) if self.knows_usual_loss else state.usual_loss
 
     def _skip(self, step: int, reason: str) -> None:
         self.state.skipped += 1

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from data_prep import Corpus, UserError, open_corpus
 from data_prep.common.notices import log
 from data_prep.corpus.blocks import Blocks
 from pipeline.config import DataConfig, Source
+from pipeline.runs.saved_run import SavedRun
 
 SAME_NAME = "Two of data.sources and eval.sets have the same name. Give each source its own `name`."
 
@@ -74,7 +74,7 @@ def open_corpora(phases: Sequence[DataConfig], watched_paths: dict[str, str], be
     shares = [_add_sources(config, training, began_with) for config in phases]
     if training.keys() & watched_paths.keys():
         raise UserError(SAME_NAME)
-    watched = {name: open_corpus(path) for name, path in watched_paths.items()}
+    watched = {name: _as_begun(open_corpus(path), began_with) for name, path in watched_paths.items()}
 
     first = next(iter(training.values()))
     for name, corpus in (training | watched).items():
@@ -91,10 +91,9 @@ def open_corpora(phases: Sequence[DataConfig], watched_paths: dict[str, str], be
     return Corpora(training, watched, mixtures)
 
 
-def fingerprints_in(settings: dict[str, Any]) -> list[str]:
-    """Of the corpora in a run's recorded settings."""
-    later = [entry.get("data.sources", {}) for entry in settings.get("phases", [])]
-    return [fingerprint for weights in (settings.get("data.fingerprints", {}), *later) for fingerprint in weights]
+def fingerprints_in(run: SavedRun) -> list[str]:
+    """List the corpora that the run trains or is evaluated on."""
+    return [each["fingerprint"] for each in (*run.facts["corpora"].values(), *run.validation_sets.values())]
 
 
 def _add_sources(config: DataConfig, training: dict[str, Corpus], began_with: Collection[str]) -> dict[str, float]:
@@ -122,7 +121,8 @@ def _add_sources(config: DataConfig, training: dict[str, Corpus], began_with: Co
 def _as_begun(corpus: Corpus, began_with: Collection[str]) -> Corpus:
     if corpus.fingerprint in began_with:
         return corpus
-    if not (earlier := next(filter(None, map(corpus.as_of, began_with)), None)):
+    earlier = next(filter(None, map(corpus.as_of, began_with)), None)
+    if not earlier:
         return corpus
     log.info(f"{corpus.path} has grown. The run keeps to what it began with; a branch would read all of it.")
     return earlier

@@ -20,7 +20,7 @@ def documents_read(config: PretrainConfig, run: SavedRun, step: int, with_text: 
     if run.parent and step <= run.first_step:
         raise UserError(f"Step {step:,} was taken by the run that this one branched from: {run.parent.checkpoint}.")
     stretch = begun_before(run.segments, step)[-1]
-    corpora = open_corpora([each.data for each in phase_configs(config)], {}, fingerprints_in(run.settings))
+    corpora = open_corpora([each.data for each in phase_configs(config)], {}, fingerprints_in(run))
     names = {corpus.fingerprint: name for name, corpus in corpora.training.items()}
     if stretch.weights.keys() - names.keys():
         raise UserError("A corpus is not the one that the run read. Give its place with --data.path or --data.sources.")

@@ -40,7 +40,7 @@ NEAR_RANDOM = 0.9  # of the loss of a uniform guess
 
 def pretraining_task(config: PretrainConfig, earlier: Earlier = NEW_RUN) -> Task:
     configs: list[PretrainConfig] = phase_configs(config)
-    began_with = fingerprints_in(earlier.run.settings) if earlier.run and earlier.is_resumed else []
+    began_with = fingerprints_in(earlier.run) if earlier.run and earlier.is_resumed else []
     corpora = open_corpora([each.data for each in configs], config.eval.sets, began_with)
     tokenizer = corpora.first.load_tokenizer()
     size = corpora.block_size

@@ -15,17 +15,9 @@ from pipeline.runs.saved_run import CheckpointState, SavedRun
 
 # What was trained, rather than how and where it ran.
 SHOWN = (
-    *(
-        "seed",
-        "model.config.",
-        "model.transform",
-        "model.classes",
-        "model.freeze",
-        "model.lora.",
-        "objective.",
-        "optim.",
-    ),
-    *("data.block_size", "data.isolate_documents", "data.max_", "train.batch_size", "train.precision"),
+    *("seed", "model.config.", "model.transform", "model.classes", "model.freeze", "model.lora."),
+    *("objective.", "optim.", "data.block_size", "data.isolate_documents", "data.max_"),
+    *("train.batch_size", "train.precision"),
 )
 NOT_SHOWN = {"mlm": ["mean_span"], "span": ["whole_word"]}
 PATH_SETTINGS = {key for key, spec in leaves(PretrainConfig).items() if spec.metadata.get("path")}
@@ -53,31 +45,42 @@ def model_card(state: CheckpointState, averaged: Sequence[int] = ()) -> str:
     results = {key: [before.get(key), value] for key, value in state.results.items()}
     headline = facts.pop("headline", "eval/loss")
     first, last = results.get(headline, [None, None])
-    change = f"\n{_code(headline)} went from {_code(first)} before training to {_code(last)} after.\n"
-    mean = (
-        f"\nIts weights are the average of the checkpoints of steps {', '.join(map(str, averaged))}. "
-        "The average has not been evaluated.\n"
-    )
-    adapter = (
-        "\nIt was trained with LoRA, and the adapters are merged in. `adapter/` holds them for peft: load the base "
-        "model with this model's config, then apply them with `PeftModel.from_pretrained`.\n"
-    )
+    remarks = []
+    if averaged:
+        steps = ", ".join(map(str, averaged))
+        remarks.append(f"Its weights are the average of the checkpoints of steps {steps}.")
+        remarks.append("The average has not been evaluated.")
+    else:
+        is_best = state.step == state.best_step and state.step < run.steps
+        why = f", the best by {_code(state.best['measure'][0])}" if is_best else ""
+        remarks.append(f"These are the weights of step {state.step:,} of {run.steps:,}{why}.")
+        if first is not None and last is not None:
+            remarks.append(f"{_code(headline)} went from {_code(first)} before training to {_code(last)} after.")
+        if state.shortfall:
+            remarks.append(f"By {_code(state.shortfall[0])}, it is no better than before training.")
+    if "lora" in origin:
+        remarks.append(
+            "It was trained with LoRA, and the adapters are merged in. `adapter/` holds them for peft: load the base "
+            "model with this model's config, then apply them with `PeftModel.from_pretrained`."
+        )
+    licence = header.get("license_name") or header.get("license")
+    if licence:
+        remarks.append(f"The base model's licence is {_code(licence)}.")
+    if header.get("language"):
+        remarks.append(f"The base model's language is {_code(header['language'])}.")
+
     baseline = facts.pop("unigram_loss", None)
     corpora = {name: _corpus(corpus) for name, corpus in facts.pop("corpora", {}).items()}
     chosen = {"train.precision": run.choices.precision}
     idle = NOT_SHOWN.get(state.family, ["mask_rate", "mean_span", "whole_word"])
     hidden = {f"objective.{key}" for key in idle} | (set() if "lora" in origin else {"model.lora.dropout"})
     shown = {key: value for key, value in dotted(settings | chosen) if key.startswith(SHOWN) and key not in hidden}
-    licence = header.get("license_name") or header.get("license")
     return (
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---\n\n"
         f"# {run.setup['architecture']}\n\n"
         f"Trained {start} with blocktrain: {state.step:,} steps, {state.monitor['tokens']:,} tokens, "
         f"objective {_code(state.family)}. Load it with `from_pretrained`.\n"
-        + (mean if averaged else "" if None in (first, last) else change)
-        + (adapter if "lora" in origin else "")
-        + (f"\nThe base model's licence is {_code(licence)}.\n" if licence else "")
-        + (f"\nThe base model's language is {_code(header['language'])}.\n" if header.get("language") else "")
+        + "".join(f"\n{remark}\n" for remark in remarks)
         + _table("Results", ["Metric", "Before training", "After"], {} if averaged else results)
         + (f"\nGuessing each token by its frequency gives a loss of {_code(baseline)}.\n" if baseline else "")
         + _section("Data", corpora | facts)

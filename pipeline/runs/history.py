@@ -2,10 +2,11 @@
 
 import json
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from data_prep.common.durable import write_text, writing
+from data_prep.common.durable import commit, unfinished, writing
 from pipeline.runs.saved_run import RunStatus
 from pipeline.system.notices import figure
 
@@ -35,10 +36,11 @@ class History(Listener):
         self.path = path
         self.completions_path = path.with_name(COMPLETIONS_FILE)
 
-    def resume_at(self, step: int) -> tuple[list[Row], list[Row]]:
-        """The rows and the completions so far. Later steps are about to be taken again, so their lines go."""
-        completions = _cut_after(step, self.completions_path) if self.completions_path.exists() else []
-        return _cut_after(step, self.path), completions
+    def resume_at(self, step: int) -> None:
+        """Drop the lines of later steps, which are about to be taken again."""
+        _cut_after(step, self.path)
+        if self.completions_path.exists():
+            _cut_after(step, self.completions_path)
 
     def log(self, row: Row) -> None:
         _append(self.path, [finite(row)])
@@ -51,18 +53,26 @@ def completion_rows(step: int, completions: dict[str, str]) -> list[Row]:
     return [{"step": step, "prompt": prompt, "completion": text} for prompt, text in completions.items()]
 
 
+def iter_history(path: Path) -> Iterator[Row]:
+    """Yield the rows one by one, since a long run has millions."""
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                row = json.loads(line)
+            except ValueError:  # torn by a kill
+                continue
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                yield row
+
+
 def read_history(path: Path) -> list[Row]:
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            rows.append(json.loads(line))
-        except ValueError:  # torn by a kill
-            continue
-    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
+    return list(iter_history(path))
 
 
-def latest(rows: list[Row]) -> Row:
-    """Each key's most recent value."""
+def latest(rows: Iterable[Row]) -> Row:
+    """Return each key's most recent value."""
     return {key: value for row in rows for key, value in row.items()}
 
 
@@ -71,13 +81,13 @@ def finite(row: Row) -> Row:
     return {key: value if value is None or math.isfinite(value) else None for key, value in row.items()}
 
 
-def before_and_after(status: RunStatus, rows: list[Row]) -> dict[str, tuple[float | None, float]]:
-    """The main metrics at step 0 and of the exported model or, until there is one, at the latest evaluation.
+def before_and_after(status: RunStatus, first: Row, last: Row) -> dict[str, tuple[float | None, float]]:
+    """Pair the main metrics at step 0 with the exported model's or, until there is one, with the latest.
 
-    The metric that says most comes first.
+    `first` is the first row, and `last` has the latest values. The metric that says most comes first.
     """
-    after = finite(status.results or latest(rows))
-    before = rows[0] if rows and rows[0]["step"] == 0 else {}
+    after = finite(status.results or last)
+    before = first if first.get("step") == 0 else {}
     if before.get("eval/tokens") not in (None, after.get("eval/tokens")):  # a resume has changed what is evaluated
         before = {}
     headline = status.run.facts.get("headline")
@@ -98,10 +108,12 @@ def as_figure(key: str, value: float) -> str:
     return f"{value:.0f}" if key.endswith("/tokens") else figure(value)
 
 
-def _cut_after(step: int, path: Path) -> list[Row]:
-    rows = [row for row in read_history(path) if row["step"] <= step] if step else []
-    write_text(path, "".join(map(_line, rows)))
-    return rows
+def _cut_after(step: int, path: Path) -> None:
+    with writing(path):
+        with unfinished(path).open("w") as file:
+            if step:
+                file.writelines(_line(row) for row in iter_history(path) if row["step"] <= step)
+        commit(path)
 
 
 def _append(path: Path, rows: list[Row]) -> None:

@@ -76,6 +76,14 @@ class SavedRun:
     def is_finetuning(self) -> bool:
         return "task" in self.settings
 
+    @property
+    def validation_sets(self) -> dict[str, Json]:
+        """By name, the `fingerprint` of each set that is evaluated."""
+        return self.facts.get("validation", {}).get("sets", {})
+
+    def fingerprint_of_set(self, name: str) -> str | None:
+        return self.validation_sets.get(name, {}).get("fingerprint")
+
     def to_json(self) -> Json:
         record = asdict(self)
         record["phases"] = record.pop("segments")
@@ -150,3 +158,16 @@ class CheckpointState(_Stored):
     def results(self) -> dict[str, float]:
         """The latest evaluation."""
         return self.monitor["results"]
+
+    @property
+    def shortfall(self) -> tuple[str, float, float] | None:
+        """The deciding metric with its first and its latest value, if pretraining has not improved it."""
+        metric, mode = self.best["measure"][:2]
+        start = self.origin.get("evaluation", {})
+        is_comparable = metric in start and start.get("eval/tokens") == self.results.get("eval/tokens")
+        if self.run.is_finetuning or not is_comparable or metric not in self.results:  # a new head's score is luck
+            return None
+        before = start[metric]
+        after = self.results[metric]
+        has_improved = after < before if mode == "min" else after > before
+        return None if has_improved else (metric, before, after)

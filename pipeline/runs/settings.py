@@ -70,7 +70,9 @@ def config_of(schema: type[Config], location: Location, flags: Mapping[str, Any]
     saved = location.saved_run()
     if not saved or not saved.asked:
         raise UserError(f"{location.path} has no stored settings. Name the out of a run that has started.")
-    return layered(schema, read_settings(schema, saved.asked), flag_settings(schema, flags))
+    # These suited its training, perhaps on another machine.
+    chosen_anew = {f"train.{name}": "auto" for name in ("compile", "fast_head", "precision", "micro_batch_size")}
+    return layered(schema, read_settings(schema, saved.asked), chosen_anew, flag_settings(schema, flags))
 
 
 def is_of_other_command(saved: SavedRun, config: RunConfig) -> bool:

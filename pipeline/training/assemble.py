@@ -21,6 +21,7 @@ from pipeline.optim.guard import Guard
 from pipeline.optim.schedule import Schedule
 from pipeline.runs.checkpoint import Checkpoint
 from pipeline.runs.folder import RunFolder
+from pipeline.runs.history import set_of
 from pipeline.runs.saved_run import CheckpointState, Choices, Json, SavedRun
 from pipeline.runs.tensors import TensorReader
 from pipeline.system.hardware import device_name, tune, unused_gpu_warning, versions
@@ -68,10 +69,6 @@ class Parts:
     folder: RunFolder
     saver: Saver
     progress: Progress
-
-    @property
-    def exports_best(self) -> bool:
-        return self.best.step is not None and (self.task.exports_best or self.best.is_out_of_patience)
 
     def state(self) -> CheckpointState:
         return CheckpointState(
@@ -203,7 +200,9 @@ def _restore(parts: Parts, checkpoint: Checkpoint) -> None:
     if state.run.run_id != parts.run.run_id:  # a new branch looks for its own best, and may have other data
         parts.guard.forget_losses(checkpoint.step)
         return
-    parts.best.load_state_dict(state.best)
+    name = set_of(parts.best.goal.metric)
+    texts = {state.run.fingerprint_of_set(name), parts.run.fingerprint_of_set(name)}
+    parts.best.load_state_dict(state.best, is_same_text=len(texts - {None}) <= 1)
     parts.progress.finished = state.finished and state.run.steps == parts.run.steps
     if state.finished and not parts.progress.finished:  # it is extended
         parts.best.misses = 0

@@ -2,14 +2,12 @@
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
-from pipeline.monitor.diagnosis import after_divergence
 from pipeline.runs.export import export
 from pipeline.runs.export_folder import updating_export
-from pipeline.runs.folder import HISTORY_FILE
-from pipeline.runs.history import read_history
 from pipeline.runs.locate import locate
 from pipeline.system.notices import figure
 from pipeline.training.assemble import Parts
+from pipeline.training.phases import phase_at
 
 
 def finish(parts: Parts) -> dict[str, float]:
@@ -28,45 +26,29 @@ def finish(parts: Parts) -> dict[str, float]:
         export(checkpoint, place, trust_remote_code=parts.config.model.trust_remote_code)
     results = checkpoint.state.results
     folder.update(state="finished", results=results)
-    _compare_with_earlier(parts, checkpoint.step, results)
+    why = f", which had the best {best.goal.metric}" if checkpoint.step < last_step else ", the last"
+    log.info(f"{folder.model} is the model of step {checkpoint.step}{why}.")
+    if checkpoint.state.shortfall:
+        metric, before, after = checkpoint.state.shortfall
+        log.warning(
+            f"it is no better than before training: {metric} {figure(after)} against {figure(before)}. "
+            "Try a lower optim.lr, or more text."
+        )
     return results
 
 
-def _step_to_export(parts: Parts) -> int | None:
-    """Return None for the last. On few examples an early epoch often leads by luck, and is the worse on new text."""
+def _step_to_export(parts: Parts) -> int:
     best = parts.best
     last_step = parts.progress.step
-    if best.step is None or not parts.exports_best:
-        return None
-    is_sound = not (parts.guard.has_diverged or best.is_out_of_patience)
-    if is_sound and best.step < last_step and parts.task.leads_by_chance(best.step, last_step, best.goal):
+    if best.step is None or best.step not in phase_at(parts.phases, last_step).steps:
+        return last_step
+    if best.is_out_of_patience:
+        return best.step
+    if not parts.task.exports_best:
+        return best.step if best.beats(parts.monitor.results) else last_step
+    # On few examples an early epoch often leads by luck, and is then the worse on new text.
+    is_earlier = best.step < last_step and not parts.guard.has_diverged
+    if is_earlier and parts.task.leads_by_chance(best.step, last_step, best.goal):
         log.info(f"The last model is kept: step {best.step} had a better {best.goal.metric}, but within the noise.")
         return last_step
     return best.step
-
-
-def _compare_with_earlier(parts: Parts, step: int, results: dict[str, float]) -> None:
-    """Compare the exported model, of `step` and with these `results`, with the best step and with the start."""
-    best = parts.best
-    folder = parts.folder
-    metric = best.goal.metric
-    value = results.get(metric)
-    if step < parts.progress.step:
-        log.info(f"{folder.model} is the model of step {step}, which had the best {metric}.")
-    elif parts.guard.has_diverged:
-        good = folder.pin_last_good(parts.guard.state.sound_step)
-        log.warning(f"{folder.model} is the model of a run that has diverged. {after_divergence(good)}")
-    if value is None or parts.task.exports_best:  # a new head's first score is luck
-        return
-    if best.value is not None and best.is_clearly_better(best.value, value):
-        log.warning(
-            f"step {best.step} was clearly better than the last, which is in {folder.model}: {metric} "
-            f"{figure(best.value)} against {figure(value)}. To export it: pretrain export {folder.path} --best"
-        )
-    rows = read_history(folder.path / HISTORY_FILE)
-    untrained = rows[0].get(metric) if rows and rows[0]["step"] == 0 else None
-    if untrained is not None and best.is_clearly_better(untrained, value):
-        log.warning(
-            f"the model was clearly better before training: {metric} {figure(untrained)} against "
-            f"{figure(value)}. Try a lower optim.lr."
-        )

@@ -17,7 +17,7 @@ from pipeline.monitor.trackers import Profiler, Tracker
 from pipeline.optim.guard import DivergedError
 from pipeline.runs.checkpoint import checkpoints_in
 from pipeline.runs.folder import CONFIG_FILE, HISTORY_FILE, RunFolder
-from pipeline.runs.history import History
+from pipeline.runs.history import History, iter_history
 from pipeline.system.hardware import release_memory
 from pipeline.system.signals import Stop, signals_blocked
 from pipeline.training.announcement import announce, phase_summaries
@@ -122,10 +122,10 @@ def _begin(parts: Parts) -> None:
     write_text(folder.path / CONFIG_FILE, to_yaml(run.asked))
 
     history = History(folder.path / HISTORY_FILE)
-    rows, completions = history.resume_at(own_step)
-    digest = Digest(rows, completions, is_branch=bool(run.parent))
+    history.resume_at(own_step)
+    digest = Digest(iter_history(history.path), iter_history(history.completions_path), is_branch=bool(run.parent))
     monitor.pace.carry_on(digest.latest)
-    monitor.diagnosis.carry_on(rows)
+    monitor.diagnosis.carry_on(iter_history(history.path))
     monitor.listeners += [history, Report(folder, digest, monitor.diagnosis.said, parts.task.report_tables)]
     with signals_blocked():  # W&B starts a process
         for name in dict.fromkeys(config.log.trackers):

@@ -132,6 +132,7 @@ def branched_run(startup: Startup, checkpoint: Checkpoint) -> SavedRun:
     run = new_run(startup, begun_before(parent.segments, step), step)
     if run.steps <= step:
         raise UserError(f"{place} is at step {step}, and a branch's length counts from 0. Raise train.steps.")
+    _check_phases_that_have_begun(parent, run, changes, step)
     if "optim.warmup" not in changes:
         run.warmup = parent.warmup
     run.parent = Parent(place, step, parent.run_id)
@@ -164,6 +165,26 @@ def changed_settings(startup: Startup, saved: SavedRun) -> Changes:
         free.add("train.precision")
     keys = sorted(key for key in old | new if old.get(key) != new.get(key) and not is_within(key, free))
     return {key: (old.get(key), new.get(key)) for key in keys}
+
+
+def _check_phases_that_have_begun(parent: SavedRun, branch: SavedRun, changes: Changes, step: int) -> None:
+    """Refuse a branch in which a phase of the parent would be undone, or would override what the branch changes."""
+    before = zip(parent.settings.get("phases", []), parent.phase_starts, strict=True)
+    after = zip(branch.settings.get("phases", []), branch.phase_starts, strict=True)
+    changed = {"data.sources" if key == "data.fingerprints" else key for key in changes}
+    for number, ((old, then), (entry, now)) in enumerate(zip(before, after, strict=False), 2):
+        if entry["at"] == old["at"] and then < step < now:
+            raise UserError(
+                f"Phase {number} began after step {then}, and in a run of {branch.steps} steps it would begin after "
+                f"{now}. To stay in it, give its `at` in `phases` as a step: {then}."
+            )
+        for key in entry:
+            if now <= step and entry[key] == old.get(key) and any(is_within(each, [key]) for each in changed):
+                name = "the corpus" if key == "data.sources" else key
+                raise UserError(
+                    f"Phase {number} sets {name} and has begun by step {step}, so the branch's change would have no "
+                    "effect. Make it in that entry of `phases`."
+                )
 
 
 def _warn_of_jump(optim: OptimConfig, parent: SavedRun, branch: SavedRun, step: int) -> None:

@@ -190,7 +190,10 @@ class Stepper:
         enter_phase(parts.engine, phase)
         parts.monitor.layout = layout_of(parts.engine, phase)
         parts.monitor.diagnosis.begin_phase(phase.shape)
-        if step == phase.steps.start and not parts.guard.has_diverged:
+        if step != phase.steps.start:  # it is resumed within the phase
+            return
+        parts.best.start_again()  # a phase may well trade the first one's validation loss for something else
+        if not parts.guard.has_diverged:
             parts.guard.forget_losses(parts.guard.state.sound_step)  # harder text or more masks are no divergence
 
 

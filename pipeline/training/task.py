@@ -64,7 +64,7 @@ class Task:
     check_first_loss: Callable[[float | None], None] = lambda loss: None
     """Judge the loss before any update."""
     exports_best: bool = False
-    """Whether model/ is the best checkpoint rather than the last."""
+    """Whether model/ is the best checkpoint however small its lead, and not only when that is clear."""
     leads_by_chance: Callable[[int, int, Goal], bool] = lambda best_step, last_step, goal: False
     """Tell whether the best step's lead is within the noise, so that the last is exported all the same."""
     report_tables: Callable[[int | None], list[Table]] = lambda step: []

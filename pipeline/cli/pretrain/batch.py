@@ -11,7 +11,7 @@ from pipeline.cli.shared import command_parser, positive
 from pipeline.config import PretrainConfig
 from pipeline.config.loader import parse_arguments
 from pipeline.runs.folder import HISTORY_FILE
-from pipeline.runs.history import read_history
+from pipeline.runs.history import iter_history
 from pipeline.runs.locate import locate
 from pipeline.runs.settings import config_of
 from pipeline.system.notices import figure, quieten_libraries
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str]) -> None:
 
     quieten_libraries()
     documents = documents_read(config, saved, options.step, options.text)
-    losses = [row.get("train/loss") for row in read_history(run / HISTORY_FILE) if row["step"] == options.step]
+    losses = [row.get("train/loss") for row in iter_history(run / HISTORY_FILE) if row["step"] == options.step]
     found = {"step": options.step, "loss": next(iter(losses), None), "documents": documents}
     show(json.dumps(found) if options.json else _described(found))
 

@@ -17,7 +17,7 @@ from data_prep.common.errors import UserError
 from pipeline.cli.shared import command_parser
 from pipeline.runs.checkpoint import checkpoints_in
 from pipeline.runs.folder import HISTORY_FILE, RunFolder
-from pipeline.runs.history import as_figure, latest, read_history
+from pipeline.runs.history import as_figure, iter_history, latest
 from pipeline.system.notices import duration, figure, short
 
 FORMS: dict[str, Callable[[Any], str]] = {
@@ -51,7 +51,7 @@ def status_of(run: Path) -> dict[str, Any]:
         raise UserError(f"{run} is not a run folder. Name the out of a run that has started.")
     status = folder.read_status()
     checkpoints = checkpoints_in(run)
-    metrics = latest(read_history(run / HISTORY_FILE))
+    metrics = latest(iter_history(run / HISTORY_FILE))
     found = {
         "run": str(run),
         "state": "unknown",

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from data_prep import prepare
+from data_prep import UserError, prepare
 from pipeline.optim.guard import Guard
 from pipeline.runs.checkpoint import describe_file, manifest_for
 from pipeline.runs.locate import locate
@@ -40,23 +40,77 @@ def test_a_run_that_patience_ends_exports_its_best(tmp_path, capsys, learnt_by_h
 
 
 @pytest.mark.slow
-def test_any_other_says_that_it_overfits_and_which_step_was_better(tmp_path, capsys, learnt_by_heart):
+def test_any_other_exports_its_best_if_the_last_is_clearly_worse(tmp_path, capsys, learnt_by_heart):
     result = run(tmp_path, "llama", **learnt_by_heart)
     said = capsys.readouterr().err
-    assert result.metrics["eval/loss"] == column(tmp_path, "eval/loss")[-1]
-    assert f"step {lowest(tmp_path)[1]} was clearly better" in said and f"pretrain export {tmp_path} --best" in said
+    loss, step = lowest(tmp_path)
+    assert result.step == 50 and result.metrics["eval/loss"] == loss < column(tmp_path, "eval/loss")[-1] / 1.02
+    assert f"is the model of step {step}, which had the best eval/loss" in said
+    assert f"step {step} of 50, the best by `eval/loss`" in (result.model / "README.md").read_text()
     assert said.count("The model is overfitting") == 1 and "diverged" not in said
 
 
-def test_a_divergence_is_named_with_its_step(tmp_path, capsys):
-    assert command(*flags(tiny(tmp_path, "llama", optim__lr=10, train__steps=8))) == 0
-    printed = capsys.readouterr()
+def by_step(*values):
+    """Settings under which the evaluations of steps 0, 1, 2 and so on give these values."""
+    metric = {"eval__metrics": [lambda view: {"eval/own": values[view.step]}], "eval__best_metric": "eval/own"}
+    return metric | {"eval__every": 1, "eval__max_blocks": 1, "train__steps": len(values) - 1}
+
+
+@pytest.mark.parametrize(
+    ("values", "phases", "step", "is_no_better"),
+    [
+        ((9, 5, 5.09), [], 2, False),
+        ((9, 5, 5.11), [], 1, False),
+        ((9, 1, 5, 6), [{"at": 1, "train.batch_size": 4}], 2, False),  # the best of the last phase
+        ((4, 5, 6), [], 1, True),
+    ],
+)
+def test_which_step_is_exported_and_what_is_said_of_it(tmp_path, capsys, values, phases, step, is_no_better):
+    result = run(tmp_path, phases=phases, **by_step(*values))
+    said = capsys.readouterr().err
+    card = (result.model / "README.md").read_text()
+    assert result.metrics["eval/own"] == pytest.approx(values[step])
+    assert f"is the model of step {step}" in said and f"weights of step {step} of" in card
+    assert ("no better than before training" in said) == ("no better than before training" in card) == is_no_better
+
+
+def test_a_run_that_has_diverged_to_a_finite_loss_fails_and_names_the_step(tmp_path, capsys):
+    assert command(*flags(tiny(tmp_path, "llama", optim__lr=10, train__steps=8, checkpoint__pin=[1]))) == 2
+    said = capsys.readouterr().err
     first = next(row["step"] for row in history(tmp_path) if row.get("train/loss", 0) > 20)
     diagnoses = status(tmp_path)["diagnoses"]
     assert f"diverged at step {first}:" in diagnoses["diverged"] and "optim.lr far below 10" in diagnoses["diverged"]
-    assert "clearly better before training" in printed.err and "overfitting" not in diagnoses
-    assert re.search(r"eval/perplexity \d\.\d\de\+\d+\n", printed.out)
-    assert not re.search(r"perplexity \d{9}", printed.err)
+    assert re.search("error: The run has diverged.*last good checkpoint is that of step 1", said)
+    assert not (tmp_path / "model").exists() and "overfitting" not in diagnoses
+    assert re.search(r"eval/perplexity \d\.\d\de\+\d+", said) and not re.search(r"perplexity \d{9}", said)
+    assert command("status", tmp_path, "--json") == 0 and json.loads(capsys.readouterr().out)[0]["state"] == "diverged"
+
+
+class Shift:
+    """After each step, adds so much to the logits of tokens that never occur."""
+
+    def __init__(self, amounts, then=None):
+        self.amounts = amounts
+        self.then = then
+
+    def on_step(self, view):
+        view.model.cls.predictions.bias.data[-50:] += self.amounts.get(view.step, 0)
+        if self.then and view.step == max(self.amounts):
+            self.then(view)
+
+
+def test_a_slow_divergence_fails_too_and_a_run_that_recovers_does_not(tmp_path):
+    slow = {"train__steps": 30, "train__batch_size": 1, "eval__every": 3, "optim__lr": 0}
+    with pytest.raises(UserError, match="has diverged"):
+        run(tmp_path / "slow", hooks=[Shift(dict.fromkeys(range(30), 0.25))], **slow)
+    assert run(tmp_path / "recovered", train__steps=7, hooks=[Shift({1: 30, 5: -30})]).finished
+
+
+def test_another_error_after_a_high_loss_is_no_divergence(tmp_path):
+    hook = Shift({2: 30, 3: -30}, then=lambda view: open(tmp_path / "no" / "log", "w"))  # noqa: PTH123, SIM115
+    with pytest.raises(UserError, match="No such file"):
+        run(tmp_path, hooks=[hook], checkpoint__every=2, checkpoint__background=False)
+    assert locate(tmp_path).checkpoint().step == 2 and not status(tmp_path)["diverged"]
 
 
 @pytest.mark.parametrize(
@@ -121,9 +175,9 @@ def test_a_branch_from_a_decayed_run_is_told_that_its_rate_jumps(tmp_path, capsy
 
 def test_eval_does_not_demand_what_auto_chose(tmp_path, monkeypatch, capsys):
     loss = run(tmp_path, train__steps=1).metrics["eval/loss"]
-    saved = (tmp_path / "config.yaml").read_text()
-    assert "compile: false" in saved
-    (tmp_path / "config.yaml").write_text(saved.replace("compile: false", "compile: true"))  # as after a long run
+    stored = status(tmp_path)
+    stored["record"]["asked"]["train"]["compile"] = stored["record"]["choices"]["compile"] = True  # as a long run's
+    (tmp_path / "run.json").write_text(json.dumps(stored))
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert command("eval", tmp_path, "--json") == 0
     assert json.loads(capsys.readouterr().out)["eval/loss"] == pytest.approx(loss)

@@ -112,25 +112,23 @@ def first_is_best(view):
     return {"eval/lateness": view.step}
 
 
-def test_what_is_not_among_the_latest_is_named(kept, tmp_path, capsys):
-    def warning(out, count):
+def test_only_recent_and_pinned_steps_of_the_run_itself_are_averaged(kept, tmp_path, capsys):
+    def averaged(out, count):
         capsys.readouterr()
-        assert command("export", out, "--average", count) == 0
-        return capsys.readouterr().err
+        return command("export", out, "--average", count), capsys.readouterr().err
 
-    assert "step 1, which is not among the last 3 (checkpoint.keep) and was kept by a pin" in warning(kept, 4)
+    assert averaged(kept, 4) == (0, "Averaging steps 1, 3, 4 and 5.\n")
     best = {"eval__every": 1, "eval__metrics": [first_is_best], "eval__best_metric": "eval/lateness"}
     run(tmp_path / "best", "gpt2", **EACH_STEP, **best)
-    assert "step 1, which is not among the last 3 (checkpoint.keep) and was kept as the best" in warning(
-        tmp_path / "best", 4
-    )
+    exit_status, said = averaged(tmp_path / "best", 4)
+    assert exit_status == 2 and "these steps are kept: 3, 4, 5." in said  # and step 1, as the best
     run(tmp_path / "branch", "gpt2", **EACH_STEP | {"train__steps": 7}, train__branch_from=str(kept))
-    assert "step 5 is where this branch began" in warning(tmp_path / "branch", 3)
-    assert "Warning" not in warning(tmp_path / "branch", 2)
+    assert [averaged(tmp_path / "branch", count)[0] for count in (3, 2)] == [2, 0]
 
     fourth = "checkpoints/step-00000004"
-    shutil.copytree(tmp_path / "best" / fourth, tmp_path / "branch" / fourth)
-    assert command("export", tmp_path / "branch", "--average", 4) != 0
+    mixed = shutil.copytree(kept, tmp_path / "mixed")
+    shutil.copytree(tmp_path / "best" / fourth, mixed / fourth, dirs_exist_ok=True)
+    assert command("export", mixed, "--average", 2) != 0
     assert "is of another run" in capsys.readouterr().err
     with (tmp_path / "best" / fourth / "tensors-00000.safetensors").open("r+b") as file:
         file.seek(-2000, 2)

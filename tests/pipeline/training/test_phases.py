@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoTokenizer
@@ -22,6 +23,7 @@ from tests.helpers import (
     results,
     run,
     same_weights,
+    status,
     tiny,
 )
 from tests.pipeline.engines.cases import EVERY, assert_same_training, interrupted
@@ -107,9 +109,8 @@ def test_each_change_is_in_force(recipe, tmp_path):
     assert column(tmp_path, "eval/loss") == column(tmp_path, "eval/corpus-v1/loss")
 
 
-@pytest.mark.parametrize("stops", [(2, 5, 6), (1, 3, 4, 7)])
-def test_a_run_resumes_exactly_at_and_between_boundaries(stops, recipe, alone, tmp_path):
-    for step in stops:
+def test_a_run_resumes_exactly_at_and_between_boundaries(recipe, alone, tmp_path):
+    for step in (1, 2, 5, 6, 7):
         interrupted(step, tmp_path, **recipe)
     run(tmp_path, **recipe)
     whole = alone(**recipe, optim__name="adamw")
@@ -177,6 +178,22 @@ def test_a_branch_of_a_phased_run_goes_on_through_its_phases(recipe, alone, tmp_
     shutil.rmtree(tmp_path / "parent")
     assert command(*arguments, "--train.time_limit_minutes=null") == 0
     assert same_weights(tmp_path / "branch", alone(**recipe, optim__name="adamw"))
+
+
+def test_a_branch_neither_undoes_a_phase_nor_is_overridden_by_it(other, tmp_path):
+    phase = {"at": 0.34, "train.batch_size": 4, "data.path": other}
+    interrupted(4, tmp_path / "parent", phases=[phase], optim__schedule="constant")
+    branch = {"out": str(tmp_path / "branch"), "train.branch_from": str(tmp_path / "parent"), "hooks": []}
+    for change, message in [
+        ({"train.batch_size": 2}, "Phase 2 sets train.batch_size and has begun"),
+        ({"data.path": other}, "Phase 2 sets the corpus"),
+        ({"train.steps": 30}, "Phase 2 began after step [23], and in a run of 30 steps"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            pretrain(branch | change)
+    pretrain(branch | {"phases": [phase | {"train.batch_size": 2}]})
+    assert np.diff(column(tmp_path / "branch", "train/tokens")).tolist() == [64]
+    assert "train.micro_batch_size" not in status(tmp_path / "branch")["record"]["asked"]["phases"][0]
 
 
 def test_a_branch_lengthens_rotary_positions_and_refuses_a_table(alone, tmp_path):

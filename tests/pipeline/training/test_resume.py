@@ -63,9 +63,15 @@ def flip(path):
     path.write_bytes(content)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tensors-00000.safetensors", "state.json", "manifest.json", "config.json"])
 @pytest.mark.parametrize("harm", [flip, Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:100])])
+def test_every_kind_of_damage_is_found(stopped, name, harm):
+    harm(stopped / "checkpoints" / "step-00000006" / name)
+    assert store.checkpoints_in(stopped)[-1].damage().startswith(name)
+    assert locate(stopped).checkpoint().step == 4
+
+
+@pytest.mark.parametrize(("name", "harm"), [("tensors-00000.safetensors", flip), ("state.json", Path.unlink)])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(stopped, whole, capsys, name, harm):
     harm(stopped / "checkpoints" / "step-00000006" / name)
     run(stopped, **OFTEN)
