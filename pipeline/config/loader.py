@@ -120,7 +120,8 @@ def layered(schema: type[Config], *layers: Mapping[str, Any]) -> Config:
         settings = [*(pair for pair in settings if pair[0] not in replaced), *layer.items()]
     config = _build(schema, settings)
     for group in ALTERNATIVES:
-        if len(given := [key for key, value in flat_settings(config).items() if key in group and value]) > 1:
+        given = [key for key in group if key in leaves(cast(Any, schema)) and attrgetter(key)(config)]
+        if len(given) > 1:
             raise UserError(f"{' and '.join(given)} exclude each other. Give one of them.")
     return config
 

@@ -97,7 +97,8 @@ def permute_each(indices: np.ndarray, size: int, key: int) -> np.ndarray:
     for outputs in rounds:
         left, right = right, left ^ np.asarray(outputs)[right]
     places = left << half | right
-    if (outside := places >= size).any():
+    outside = places >= size
+    if outside.any():
         places[outside] = permute_each(places[outside], size, key)
     return places
 

@@ -29,7 +29,8 @@ class BlockOrder:
         window_key = _shared_key(self.seed, Purpose.WINDOW, epoch, start)
         slot = start + permute(position - start, min(window_blocks, self.blocks - start), window_key)
         extent, offset = divmod(slot, extent_blocks)
-        if extent < (full_extents := self.blocks // extent_blocks):
+        full_extents = self.blocks // extent_blocks
+        if extent < full_extents:
             extent = permute(extent, full_extents, _shared_key(self.seed, Purpose.EXTENTS, epoch))
         return extent * extent_blocks + offset
 
@@ -45,7 +46,9 @@ class BlockOrder:
         whole = np.arange(end, self.blocks, extent_blocks)  # later windows, extent by extent
         lengths = np.concatenate([np.ones_like(single), np.minimum(extent_blocks, self.blocks - whole)])
         extents, offsets = np.divmod(np.concatenate([single, whole]), extent_blocks)
-        if (is_full := extents < (full_extents := self.blocks // extent_blocks)).any():
+        full_extents = self.blocks // extent_blocks
+        is_full = extents < full_extents
+        if is_full.any():
             extents[is_full] = permute_each(extents[is_full], full_extents, mix(self.seed, Purpose.EXTENTS, epoch))
         starts = extents * extent_blocks + offsets
         return starts, starts + lengths
@@ -126,6 +129,7 @@ def continued(
     resized = {}
     for source, reads in last.reads_by(step).items():
         goes_on = bool(reads) and reads[-1][0] == block_size  # also if it has paused during another size
-        if earlier := reads[:-1] if goes_on else reads:
+        earlier = reads[:-1] if goes_on else reads
+        if earlier:
             resized[source] = earlier
     return [*segments, Segment(batch_size, weights, step, last.consumed_by(step), block_size, resized)]

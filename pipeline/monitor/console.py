@@ -34,7 +34,8 @@ class ConsoleProgress(Listener):
         evaluation = [f"{key} {as_figure(key, value)}" for key, value in row.items() if key.startswith("eval/")]
         if self.bar and training:
             self.bar.update(self.task, description="  ".join(training))
-        if shown := evaluation if self.bar else training + evaluation:
+        shown = evaluation if self.bar else training + evaluation
+        if shown:
             log.info("  ".join([f"step {row['step']}/{self.steps}", *shown]))
 
     def close(self) -> None:

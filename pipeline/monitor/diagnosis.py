@@ -111,10 +111,10 @@ class Diagnosis:
 
     def _waiting(self, vitals: list[Vitals]) -> str | None:
         worst = max(vitals, key=lambda each: each.waiting_s)
-        if (
-            worst.waiting_s < WAITING_S
-            or (share := worst.waiting_s / (worst.waiting_s + worst.working_s)) < WAITING_SHARE
-        ):
+        if worst.waiting_s < WAITING_S:
+            return None
+        share = worst.waiting_s / (worst.waiting_s + worst.working_s)
+        if share < WAITING_SHARE:
             return None
         return (
             f"The run is waiting for data {share:.0%} of the time. Copy the corpus to a local disk, give each process "
@@ -122,7 +122,8 @@ class Diagnosis:
         )
 
     def _recompiling(self, vitals: list[Vitals]) -> str | None:
-        if (steps := max(each.recompiling_steps for each in vitals)) < RECOMPILING_STEPS:
+        steps = max(each.recompiling_steps for each in vitals)
+        if steps < RECOMPILING_STEPS:
             return None
         return (
             f"The model keeps recompiling: {steps} steps after the first have compiled again. Give every batch the "

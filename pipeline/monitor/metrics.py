@@ -81,7 +81,8 @@ class UserMetrics:
                 result = function(view)
             if not isinstance(result, Mapping) or not all(isinstance(key, str) and key for key in result):
                 raise UserError(f"{name_of(reference)} must return a dict of numbers with names as keys.")
-            if repeated := given & result.keys():
+            repeated = given & result.keys()
+            if repeated:
                 raise UserError(f"{name_of(reference)} gives '{min(repeated)}', as another metric does. Rename one.")
             given |= result.keys()
             for key, value in result.items():
@@ -130,7 +131,8 @@ def _metric(plugin: Plugin) -> Callable[[Any], Any]:
 
 
 def joined(row: Row, more: Row) -> Row:
-    if taken := row.keys() & more.keys():
+    taken = row.keys() & more.keys()
+    if taken:
         raise UserError(f"A metric of your own gives '{min(taken)}', which is taken. Rename it.")
     return row | more
 

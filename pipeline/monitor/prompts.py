@@ -42,7 +42,8 @@ class Prompts:
     def _encoded(self, text: str, place: str) -> list[int]:
         family = self.spec.family
         tokenizer = self.tokenizer
-        if bad := find_bad_character(text):
+        bad = find_bad_character(text)
+        if bad:
             raise UserError(f"{place}: {bad[1]}.")
         if family.shifts_labels:
             if GAP in text:

@@ -65,7 +65,8 @@ class CheckedObjective:
     def collate(self, blocks: np.ndarray, keys: np.ndarray) -> Arrays:
         with blame(self.code):
             arrays = {name: np.asarray(value) for name, value in self.objective.collate(blocks, keys).items()}
-        if needed := self._lacking(arrays, blocks):
+        needed = self._lacking(arrays, blocks)
+        if needed:
             found = ", ".join(f"{name} {array.shape} {array.dtype}" for name, array in arrays.items())
             raise UserError(f"{name_of(self.code)}: collate must return {needed}, not: {found}.")
         return arrays

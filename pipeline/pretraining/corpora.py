@@ -46,7 +46,8 @@ class Corpora:
     def validation_blocks(self) -> dict[str, Blocks]:
         found = {}
         for name, corpus in (self.training | self.watched).items():
-            if blocks := corpus.blocks("validation", self.block_size):
+            blocks = corpus.blocks("validation", self.block_size)
+            if blocks:
                 found[name] = blocks
             elif name in self.watched:
                 found[name] = corpus.blocks("train", self.block_size)  # prepared with --validation 0
@@ -101,7 +102,8 @@ def _add_sources(config: DataConfig, training: dict[str, Corpus], began_with: Co
     sources = config.sources or [Source(config.path or "")]
     if not all(source.path for source in sources):
         raise UserError("No corpus is given. Set data.path to a folder made by `prep`.")
-    if not (total := sum(source.weight for source in sources)):
+    total = sum(source.weight for source in sources)
+    if not total:
         raise UserError("Every weight in data.sources is 0. Give at least one source a weight.")
     names = [source.name or Path(source.path).resolve().name for source in sources]
     if len(set(names)) < len(names):

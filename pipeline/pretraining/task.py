@@ -174,7 +174,8 @@ def _phase_identity(entry: dict[str, Any], weights: dict[str, float]) -> dict[st
 
 
 def _check_unknown_tokens(corpora: Corpora, tokenizer: PreTrainedTokenizerBase) -> None:
-    if (unknown := unknown_id(tokenizer)) is None:
+    unknown = unknown_id(tokenizer)
+    if unknown is None:
         return
     for corpus in corpora.training.values():
         if unknown == corpus.framing.separator:

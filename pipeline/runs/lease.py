@@ -34,7 +34,8 @@ class Lease:
     def acquire(self) -> None:
         with writing(self.run):
             self.run.mkdir(parents=True, exist_ok=True)
-            if held := _newest(self.run):
+            held = _newest(self.run)
+            if held:
                 _wait_for_death(held)
             draft = self.run / f"{LEASE_PREFIX}{self._owner['token']}.draft"
             draft.mkdir()
@@ -68,7 +69,8 @@ class Lease:
 
 def is_leased(run: Path) -> bool:
     """Whether a process seems to be working on the run, without waiting to be sure."""
-    if not (held := _newest(run)):
+    held = _newest(run)
+    if not held:
         return False
     alive = _is_at_work(held)
     return time.time() - _last_beat(held) < HEARTBEAT_S * SILENT_BEATS if alive is None else alive

@@ -64,7 +64,8 @@ def exportable_model(task: Task, checkpoint: Checkpoint | None, trains: bool) ->
     model, origin = build_model(spec)
     if not trains:
         return model, Passthrough({}, {}, {})
-    if spec.has_corpus_tokenizer and (positions := position_limit(model.config)):
+    positions = position_limit(model.config)
+    if spec.has_corpus_tokenizer and positions:
         own = max(origin.tokenizer.model_max_length, task.widest.shape.longest) if spec.is_continued else positions
         origin.tokenizer.model_max_length = min(own, positions - first_position(model))
     with tempfile.TemporaryDirectory() as place, explained(f"export this {model.config.model_type} model"):
@@ -72,7 +73,8 @@ def exportable_model(task: Task, checkpoint: Checkpoint | None, trains: bool) ->
         if spec.is_stock:
             _rehearse(model, spec, Path(place))
     source = source_of(spec.config) if spec.is_continued else None
-    if source and spec.has_corpus_tokenizer and (companions := companion_files(source)):
+    companions = companion_files(source) if source and spec.has_corpus_tokenizer else {}
+    if companions:
         files[COMPANIONS] = _zipped(companions)
     facts = {"metadata": card_metadata(lineage(spec.config.name or source)[-1]) if source else {}}
     if spec.config.lora.rank:

@@ -66,7 +66,8 @@ def main(arguments: Sequence[str]) -> None:
         _move_up(within)
     report(str(out))
     if repository:
-        if private := [f"{ADAPTER}/*"] if has_local_base(out) else None:
+        private = [f"{ADAPTER}/*"] if has_local_base(out) else None
+        if private:
             log.info("The adapter is not uploaded, since it names its base model by a path of this machine.")
         message = f"Upload step {checkpoint.step}" + (f", as the last of {options.average} averaged" if earlier else "")
         push(out, repository, message, None if options.out else exported_files(out), private)

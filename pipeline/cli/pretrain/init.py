@@ -24,7 +24,8 @@ def main(arguments: Sequence[str]) -> None:
         folder / "run.yaml": _config(presets()[options.preset], folder.resolve().name),
         folder / "loop.py": LOOP.read_text("utf-8").replace("from pipeline.interface import", "from blocktrain import"),
     }
-    if taken := [file for file in files if file.exists()]:
+    taken = [file for file in files if file.exists()]
+    if taken:
         raise UserError(f"{taken[0]} exists already. Name another folder.")
     with durable.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -39,7 +39,8 @@ RETRY_AFTER_S = (1, 5, 20)
 
 def supervise(out: Path, command: Sequence[str], attempts: int) -> int:
     """The job's exit status. Progress is read from the run folder, since torchrun hides its workers' statuses."""
-    if not (job := own_job()):
+    job = own_job()
+    if not job:
         raise UserError("This is not a SLURM job. Call supervise from a batch script, or use `pretrain submit`.")
     folder = RunFolder(out)
     record = out / "slurm" / f"{job}.starts"
@@ -50,7 +51,8 @@ def supervise(out: Path, command: Sequence[str], attempts: int) -> int:
         return str(status.saved_step if status else 0)
 
     def gives_up() -> bool:
-        if is_stuck := starts[-attempts:] == [saved_step()] * attempts:
+        is_stuck = starts[-attempts:] == [saved_step()] * attempts
+        if is_stuck:
             log.info(f"Job {job} does not return: {attempts} starts in a row saved nothing after step {saved_step()}.")
         return is_stuck
 
