@@ -16,7 +16,7 @@ def test_a_run_resumes_on_the_corpus_that_it_began_with_and_a_branch_reads_the_g
     run(tmp_path / "whole", **settings)
     interrupted(3, tmp_path / "run", **settings)
     grown = prepare([f"Row {number} of what came later." for number in range(200)], append=True, **options)
-    prepare([f"QZXJ {number} #%&" for number in range(100)], append=True, **watched)
+    prepare([f"Far harder words, like {number} zebras." for number in range(100)], append=True, **watched)
     run(tmp_path / "run", **settings)
     assert "has grown" in capsys.readouterr().err
     assert same_weights(tmp_path / "run", tmp_path / "whole")

@@ -11,6 +11,7 @@ from huggingface_hub import ModelCard
 
 from data_prep import open_corpus
 from pipeline.runs.card import model_card
+from pipeline.runs.locate import locate
 from tests.helpers import CORPUS, command, run
 
 
@@ -46,8 +47,9 @@ def test_the_card_states_the_facts_and_no_text_or_path(finished, tmp_path):
     assert not any(str(path) in text for path in (out, tmp_path, CORPUS.parent))
 
 
-def test_a_card_names_a_hub_base_and_needs_little():
-    state = {"step": 3, "family": "span", "record": {"settings": {"model.name": "google-t5/t5-small"}}}
+def test_a_card_names_a_hub_base_also_from_the_first_releases_checkpoint():
+    state = locate(CORPUS.with_name("checkpoint-v1")).checkpoint().state
+    state.run.settings["model.name"] = "google-t5/t5-small"
     assert ModelCard(model_card(state)).data.base_model == "google-t5/t5-small"
 
 

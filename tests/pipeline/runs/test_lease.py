@@ -24,7 +24,7 @@ def no_waiting(monkeypatch):
     monkeypatch.setattr(lease.time, "sleep", lambda _: pytest.fail("it waited"))
 
 
-def test_a_live_process_is_refused_and_a_killed_one_does_not_block(tmp_path, monkeypatch):
+def test_a_live_process_is_refused_and_a_killed_one_does_not_block(tmp_path, capsys):
     with subprocess.Popen(
         [sys.executable, "-uc", HOLD, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:
@@ -33,8 +33,8 @@ def test_a_live_process_is_refused_and_a_killed_one_does_not_block(tmp_path, mon
             run(tmp_path)
         holder.kill()
         os.waitid(os.P_PID, holder.pid, os.WEXITED | os.WNOWAIT)  # dead, but not yet reaped
-        monkeypatch.setattr(lease.log, "info", pytest.fail)  # it would say that it waits
         assert run(tmp_path).finished and not list(tmp_path.glob(".lease*"))
+        assert "aiting" not in capsys.readouterr().err
 
 
 def test_another_host_is_judged_by_its_heartbeat(tmp_path, monkeypatch):

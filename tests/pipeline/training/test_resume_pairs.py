@@ -1,11 +1,12 @@
-"""A stopped run resumes to the very weights and history of an unbroken one, for every pair of features."""
+"""A broken run resumes to the very weights and history of an unbroken one, for every pair of features."""
 
+import shutil
 from itertools import combinations
 
 import pytest
 
 from data_prep import prepare
-from tests.helpers import CORPUS, MODELS, StopAt, results, run, same_weights, status
+from tests.helpers import CORPUS, MODELS, results, run, same_weights, status
 
 DROPOUT = {"bert": {"hidden_dropout_prob": 0.1}, "llama": {"attention_dropout": 0.1}, "t5": {"dropout_rate": 0.1}}
 WEIGHTS = {
@@ -62,9 +63,10 @@ def test_a_resume_is_exact(model, optimizer, reading, precision, weights, passes
     settings |= data[reading] | WEIGHTS[weights] | PASSES[passes] | {"model__config": MODELS[model] | DROPOUT[model]}
     if weights != "all":
         settings |= {"model__type": None, "model__name": str(pretrained(model)), "model__config": DROPOUT[model]}
-    run(tmp_path / "whole", model, **settings)
-    assert run(tmp_path / "broken", model, hooks=[StopAt(2)], **settings).step == 2
-    run(tmp_path / "broken", model, **settings)
-    assert status(tmp_path / "broken")["starts"] == [0, 2]
+    run(tmp_path / "whole", model, checkpoint__pin=[2], **settings)
+    # What a kill during step 4 would have left, had it also taken run.json.
+    later = shutil.ignore_patterns("step-00000004", "model", "run.json")
+    run(shutil.copytree(tmp_path / "whole", tmp_path / "broken", ignore=later), model, **settings)
+    assert status(tmp_path / "broken")["starts"] == [2]
     assert same_weights(tmp_path / "broken", tmp_path / "whole")
     assert results(tmp_path / "broken") == results(tmp_path / "whole")
