@@ -29,6 +29,17 @@ def brief(error: BaseException, limit: int = 400) -> str:
     return " ".join(str(error).split())[:limit]
 
 
+def refuse_rate_limit(error: BaseException | None, name: str) -> None:
+    """Raise UserError if the error comes from the Hub's status 429, which its clients report as a failed connection."""
+    while error:
+        if getattr(getattr(error, "response", None), "status_code", None) == 429:
+            raise UserError(
+                f"The Hub is limiting requests (status 429), so {name} was not fetched. Wait a few minutes, or log in "
+                "with `hf auth login` for a higher limit, and run the same command again."
+            ) from None
+        error = error.__cause__ or error.__context__
+
+
 def lacks_memory(error: BaseException | None) -> bool:
     """Whether that is what the error comes from, whatever it has been turned into since."""
     while error:

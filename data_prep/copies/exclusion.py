@@ -13,7 +13,6 @@ from data_prep.common.notices import log
 from data_prep.copies.words import Words, batched
 from data_prep.sources import fields
 from data_prep.sources.discovery import Inputs, Source, discover
-from data_prep.sources.plain_text import PlainText
 from data_prep.sources.record import SAMPLE_RECORDS, ReadOptions, Record
 
 RUN_WORDS = 13
@@ -24,7 +23,7 @@ FILTER_BITS = 24
 class Exclusion:
     def __init__(self, files: Inputs, encoding: str | None, text_fields: Sequence[str]) -> None:
         # --format and --document describe the inputs, and these files need not be like them.
-        options = ReadOptions(encoding=encoding)
+        options = ReadOptions(encoding=encoding, all_splits=True)
         found = discover(files, options)
         found.report_skipped()
         self._names = [source.name for source in found.sources]
@@ -87,13 +86,10 @@ def _runs(source: Source, options: ReadOptions, named: Sequence[str]) -> tuple[n
 
 def _texts(source: Source, options: ReadOptions, named: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Yield each text with its place."""
-    records = source.records(options, lambda _: None)
-    head = list(islice(records, SAMPLE_RECORDS))
-    sample = [record for record in head if not record.problem]
-    names = _text_fields(sample, named) if sample else ["text"]
+    names = _text_fields(source, options, named)
     if names != ["text"]:
         log.info(f"--exclude reads these fields of {source.name}: {', '.join(filter(fields.is_name, names))}.")
-    for record in chain(head, records):
+    for record in source.records(options, lambda _: None):
         # Where a record has none of them, or cannot be read, value_of says so: a missed text would go unnoticed.
         for name in [name for name in names if fields.lookup(record.fields, name) is not fields.MISSING] or names:
             value = fields.value_of(record, name)
@@ -111,16 +107,21 @@ def _strings(value: object) -> Iterator[str]:
         yield from chain.from_iterable(map(_strings, value))
 
 
-def _text_fields(sample: list[Record], named: Sequence[str]) -> list[str]:
-    """Those named as the text, and every other that holds prose. A label repeats itself, and so does not count."""
-    if isinstance(sample[0].fields, PlainText):
-        return ["text"]
+def _text_fields(source: Source, options: ReadOptions, named: Sequence[str]) -> list[str]:
+    """Find those named as the text, and every other that holds prose. A label repeats itself, and does not count."""
+    head: list[Record] = []
+    values: dict[str, list[str]] = {}  # each field's first, however late in the file they come
+    for record in source.records(options, lambda _: None):
+        if len(head) < SAMPLE_RECORDS and not record.problem:
+            head.append(record)
+        for name in fields.field_names([record]):
+            if len(values.setdefault(name, [])) < SAMPLE_RECORDS:
+                values[name] += [text[:1000] for text in _strings(fields.lookup(record.fields, name)) if text]
     wanted = {fields.simplify(name) for name in (*named, "text")}
     chosen = []
-    for name in fields.field_names(sample):
-        texts = [text[:1000] for record in sample for text in _strings(fields.lookup(record.fields, name)) if text]
+    for name, texts in values.items():
         is_prose = sum(map(fields.is_prose, texts)) > len(texts) / 2
         is_label = len(set(texts)) <= len(texts) / 2 and all(len(text.split()) < RUN_WORDS for text in texts)
         if fields.simplify(name) in wanted or (is_prose and not is_label):
             chosen.append(name)
-    return chosen or [fields.find_text_field(sample)]
+    return chosen or [fields.find_text_field(head) if head else "text"]

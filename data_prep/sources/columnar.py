@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from data_prep.common.errors import UserError, brief
+from data_prep.common.errors import UserError, brief, refuse_rate_limit
 from data_prep.sources.decoding import byte_chunks, is_compressed
 from data_prep.sources.record import Advance, ReadOptions, Record
 
@@ -98,8 +98,8 @@ def _batches(file: IO[bytes], options: ReadOptions, advance: Advance, size: int)
         file.seek(0)
         batches = ipc.open_stream(file)
     for batch in batches:
-        advance(step := min(size, batch.nbytes))
-        size -= step
+        advance(min(size, batch.nbytes))
+        size = max(0, size - batch.nbytes)
         yield batch
 
 
@@ -128,7 +128,8 @@ def hub_files(reference: str) -> list[HubFile]:
 
         builder = datasets.load_dataset_builder(name, config or None, revision=revision or None)
         splits = builder.config.data_files
-        if (split := split or "train") not in splits:
+        split = split or "train"
+        if split not in splits:
             choices = ", ".join(map(str, splits))
             raise UserError(
                 f"{reference} has no split '{split}'. Write hf:{name}:{config}:SPLIT with one of: {choices}."
@@ -147,6 +148,7 @@ def _explained(name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # `datasets` raises whatever its network and format libraries do
+        refuse_rate_limit(error, name)
         # A parser's message may quote the data.
         is_about_access = isinstance(error, OSError | ImportError) or "config" in str(error)[:30].lower()
         cause = brief(error) if is_about_access else type(error).__name__

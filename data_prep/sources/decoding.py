@@ -11,12 +11,9 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
 from io import BufferedReader
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from data_prep.common.errors import UserError
 from data_prep.sources.record import MAX_RECORD_CHARS, Advance
@@ -30,7 +27,7 @@ _CONTROLS = "\0-\x06\x0e-\x19"
 codecs.register_error("blocktrain", lambda error: (BAD_BYTE, error.end))
 
 
-def byte_chunks(path: Path, advance: Advance | None = None) -> Generator[bytes]:
+def byte_chunks(path: Path, advance: Advance | None = None) -> Iterator[bytes]:
     try:
         with path.open("rb") as file:
             unpack = _unpacker(file.peek(16))
@@ -49,12 +46,14 @@ def byte_chunks(path: Path, advance: Advance | None = None) -> Generator[bytes]:
         raise UserError(f"{path} is a cut-off or damaged archive. Copy or download it again.") from None
 
 
-def first_bytes(path: Path, count: int = 1 << 16) -> bytes:
+def read_head(chunks: Iterator[bytes], count: int) -> bytes:
+    """Join the first chunks, until they hold `count` bytes or more."""
     head = b""
-    with closing(byte_chunks(path)) as chunks:
-        while len(head) < count and (chunk := next(chunks, b"")):
-            head += chunk
-    return head[:count]
+    for chunk in chunks:
+        head += chunk
+        if len(head) >= count:
+            break
+    return head
 
 
 def is_compressed(path: Path) -> bool:
@@ -74,48 +73,51 @@ def _unpacker(head: bytes) -> Callable[[BufferedReader], Iterator[bytes]]:
     return _plain
 
 
-def _plain(file: Any) -> Iterator[bytes]:
+def _plain(file: io.BufferedIOBase) -> Iterator[bytes]:
     return iter(lambda: file.read(CHUNK_BYTES), b"")
 
 
-def _streams(file: BufferedReader, decompressor: Callable[[], Any]) -> Iterator[bytes]:
-    """Unlike bz2.open and lzma.open, which take a damaged second stream for the end of the file."""
-    data = b""
-    while data := data or file.read(CHUNK_BYTES):
-        if not (data := data.lstrip(b"\0")):  # padding between streams
-            continue
-        stream = decompressor()
-        yield stream.decompress(data, CHUNK_BYTES)
-        while not stream.eof:
-            data = b""
-            if stream.needs_input and not (data := file.read(CHUNK_BYTES)):
-                raise EOFError
+def _streams(file: BufferedReader, decompressor: type[bz2.BZ2Decompressor | lzma.LZMADecompressor]) -> Iterator[bytes]:
+    """Unpack every stream. bz2.open and lzma.open take a damaged second stream for the end of the file."""
+    stream = None
+    for data in _plain(file):
+        while data or (stream and not stream.needs_input):
+            if not stream:
+                data = data.lstrip(b"\0")  # padding between streams
+                if not data:
+                    break
+                stream = decompressor()
             yield stream.decompress(data, CHUNK_BYTES)
-        data = stream.unused_data
+            data = b""
+            if stream.eof:
+                data = stream.unused_data
+                stream = None
+    if stream:
+        raise EOFError
 
 
 def _zstd_frames(file: BufferedReader) -> Iterator[bytes]:
-    """Unlike zstandard.open, which takes a cut-off frame for the end of the file."""
+    """Unpack every frame. zstandard.open takes a cut-off frame for the end of the file."""
     import zstandard
 
     context = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-    step = 2048  # the output of a call cannot be limited, so its input is
-    data = b""
-    while data := data or file.read(step):
-        frame = context.decompressobj()
-        try:
-            yield frame.decompress(data)
-            while not frame.eof:
-                if not (data := file.read(step)):
-                    raise EOFError
+    frame = None
+    for data in iter(lambda: file.read(2048), b""):  # the output of a call cannot be limited, so its input is
+        while data:
+            frame = frame or context.decompressobj()
+            try:
                 yield frame.decompress(data)
-        except zstandard.ZstdError:
-            raise EOFError from None
-        data = frame.unused_data
+            except zstandard.ZstdError:
+                raise EOFError from None
+            data = frame.unused_data
+            if frame.eof:
+                frame = None
+    if frame:
+        raise EOFError
 
 
 def is_binary(head: bytes, encoding: str | None) -> bool:
-    """Whether the first bytes, read as text, abound in characters that no text has."""
+    """Tell whether the first bytes, read as text, abound in characters that no text has."""
     name = json.detect_encoding(head)
     text = head[:4096].decode(encoding if encoding and name == "utf-8" else name, "ignore")
     # Any bytes pass for UTF-16 without a mark, but then a tenth of them fall in the private use area.
@@ -124,11 +126,9 @@ def is_binary(head: bytes, encoding: str | None) -> bool:
 
 
 def text_chunks(path: Path, encoding: str | None, advance: Advance | None = None) -> Iterator[str]:
-    """The text with every kind of line end as \\n. `encoding` is for files that are not evidently Unicode."""
+    """Yield the text, with every kind of line end as \\n. `encoding` is for files that are not evidently Unicode."""
     chunks = byte_chunks(path, advance)
-    head = b""
-    while len(head) < 4096 and (chunk := next(chunks, b"")):
-        head += chunk
+    head = read_head(chunks, 4096)
     if is_binary(head, encoding):
         raise UserError(f"{path} holds binary data, not text. Unpack or convert it, or leave it out.")
     name: str = json.detect_encoding(head)
@@ -153,34 +153,28 @@ def _shows_utf8(path: Path) -> bool:
 
 
 def split_lines(chunks: Iterable[str]) -> Iterator[str | None]:
-    """Lines without their ends. None stands for one over the limit, as soon as that is known."""
-    return chain.from_iterable([None] if block is None else block.split("\n") for block in line_blocks(chunks))
-
-
-def line_blocks(chunks: Iterable[str]) -> Iterator[str | None]:
-    """The same, but short lines stay together: a block is whole lines, without the end of its last."""
+    """Yield lines without their ends. None stands for one over the limit, as soon as that is known."""
     line = ""
     size = 0
     for chunk in chunks:
-        first, line_end, rest = chunk.partition("\n")
+        first, *rest = chunk.split("\n")
         if size <= MAX_RECORD_CHARS:
             line += first  # grows in place, where joining pieces would hold a long line twice
             size += len(first)
             if size > MAX_RECORD_CHARS:
                 yield None
-        if line_end:
+        if rest:
             if size <= MAX_RECORD_CHARS:
                 yield line
-            block, line_end, line = rest.rpartition("\n")
+            line = rest.pop()
             size = len(line)
-            if line_end:
-                yield block
+            yield from rest
     if 0 < size <= MAX_RECORD_CHARS:
         yield line
 
 
 def find_bad_character(text: str) -> tuple[int, str] | None:
-    """The index of the first character that cannot be stored, and what is wrong with it."""
+    """Return the index of the first character that cannot be stored, and what is wrong with it."""
     if text.isascii():
         return None
     try:

@@ -27,13 +27,13 @@ def is_name(name: str) -> bool:
 
 
 def lookup(fields: Any, name: str) -> Any:
-    """The value at `a.b.c`, or MISSING. In a list, a number picks an item and a name is looked up in every item."""
+    """Return the value at `a.b.c`, or MISSING. In a list, a number picks an item and a name is sought in each."""
     if isinstance(fields, list):
         first, _, rest = name.partition(".")
         if first.isdecimal():
             item = fields[int(first)] if int(first) < len(fields) else MISSING
             return lookup(item, rest) if rest else item
-        found = [value for item in fields if (value := lookup(item, name)) is not MISSING]
+        found = [value for value in (lookup(item, name) for item in fields) if value is not MISSING]
         return found if found or not fields else MISSING
     if not isinstance(fields, dict | Mapping):
         return None if fields is None else MISSING
@@ -57,12 +57,13 @@ def value_of(record: Record, name: str) -> Any:
 
 
 def text_of(record: Record, name: str) -> str:
-    """The field as valid text. Null is empty, and the strings of a list are joined by line ends."""
+    """Return the field as valid text. Null is empty, and the strings of a list are joined by line ends."""
     value = value_of(record, name)
     text = value if type(value) is str else _as_text(value, record, name)
     if len(text) > MAX_RECORD_CHARS:
         raise BadRecord(record.place, TOO_LARGE)
-    if bad := find_bad_character(text):
+    bad = find_bad_character(text)
+    if bad:
         raise BadRecord(record.place, bad[1])
     return text
 
@@ -86,20 +87,21 @@ def field_names(sample: Sequence[Record]) -> list[str]:
 
 
 def require_field(sample: Sequence[Record], name: str, flag: str) -> None:
-    """Refuses a name that none of a file's first records has."""
+    """Refuse a name that none of a file's first records has."""
     if all(lookup(record.fields, name) is MISSING for record in sample):
         choices = _listed(field_names(sample), sample[0])
         raise UserError(f"{sample[0].source} has no field '{name}'. Give {flag} one of: {choices}.")
 
 
 def find_text_field(sample: Sequence[Record], flag: str = "--text-field") -> str:
-    """The field called `text`, else the only one that holds letters, else the only one that holds prose."""
-    named = [value for record in sample if (value := lookup(record.fields, "text")) is not MISSING]
+    """Find the field called `text`, else the only one that holds letters, else the only one that holds prose."""
+    named = [value for value in (lookup(record.fields, "text") for record in sample) if value is not MISSING]
     if named and not any(isinstance(value, Mapping) for value in named):
         return "text"
     first = sample[0]
     names = field_names(sample)
-    if ids := [name for name in names if simplify(name) in _TOKEN_IDS]:
+    ids = [name for name in names if simplify(name) in _TOKEN_IDS]
+    if ids:
         raise UserError(
             f"{first.source} holds token ids ({ids[0]}), not text. `prep` imports them with --ids-field {ids[0]}. "
             f"If another field holds the text, choose that with {flag}: {_listed(names, first)}."

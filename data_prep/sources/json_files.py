@@ -11,7 +11,7 @@ from typing import Any
 
 from data_prep.common.errors import UserError
 from data_prep.sources.decoding import BOM, split_lines, text_chunks
-from data_prep.sources.fields import MISSING, is_name, is_prose, lookup
+from data_prep.sources.fields import MISSING, is_name, lookup
 from data_prep.sources.record import MAX_RECORD_CHARS, TOO_LARGE, Advance, ReadOptions, Record
 
 MAX_DEPTH = 200
@@ -27,14 +27,17 @@ _DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits) i
 def read(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]:
     chunks = text_chunks(path, options.encoding, advance)
     head = ""
-    while len(head) < 1 << 16 and (chunk := next(chunks, None)) is not None:
+    for chunk in chunks:
         head += chunk
+        if len(head) >= 1 << 16:
+            break
     reader = _lines if _is_line_by_line(head.strip()) else _values
     records = reader(str(path), chain([head], chunks))
     start = list(islice(records, 1))
     if start and any(type(value) in _CONTAINERS for value in start[0].fields.values()):
         start += islice(records, 1)
-        if len(start) == 1 and (items := _items(path, start[0].fields, options)) is not None:
+        items = _items(path, start[0].fields, options.columns) if len(start) == 1 else None
+        if items is not None:
             return (replace(_record(str(path), number, item), unit="item") for number, item in enumerate(items, 1))
     return chain(start, records)
 
@@ -54,7 +57,9 @@ def _lines(source: str, chunks: Iterable[str]) -> Iterator[Record]:
     for number, line in enumerate(split_lines(chunks), 1):
         if line is None:
             yield Record(source, number, {}, TOO_LARGE)
-        elif line := line.strip(f" \t{BOM}\x1a\xa0"):
+            continue
+        line = line.strip(f" \t{BOM}\x1a\xa0")
+        if line:
             try:
                 value, end = _DECODER.raw_decode(line)
                 if end < len(line) and line[end:] != ",":
@@ -86,48 +91,40 @@ def _record(source: str, number: int, value: Any) -> Record:
 
 def _values(source: str, chunks: Iterator[str]) -> Iterator[Record]:
     scanner = _Scanner(source, chunks)
-    while next_character := scanner.peek():
-        if next_character == "[":
+    while scanner.peek():
+        if scanner.peek() == "[":
             yield from scanner.array()
         else:
             yield _record(source, scanner.line, scanner.value())
 
 
-def _items(path: Path, whole: Mapping[str, Any], options: ReadOptions) -> list[Any] | None:
-    """The records inside a file's only object, or None if that object is itself the record."""
-    lists = dict(_lists(whole))
-    wrappers = [items for name, items in lists.items() if name.lower() in _WRAPPERS]
-    if len(wrappers) == 1 and lookup(whole, "text") is MISSING:
-        return wrappers[0]
-    named = [value for name in options.columns if (value := lookup(whole, name)) is not MISSING]
-    if any(type(value) is not dict for value in named) or isinstance(lookup(whole, "text"), str):
+def _items(path: Path, whole: Mapping[str, Any], wanted: tuple[str, ...]) -> list[Any] | None:
+    """Return the records inside a file's only object, or None if that object is itself the record."""
+    name = wanted[0] if wanted else "text"
+    if isinstance(lookup(whole, name), str):
         return None
-    if (rows := _table_rows(whole, options.columns[0] if options.columns else "text")) is not None:
-        return rows
-    if _has_prose_outside_lists(whole) and not options.columns:
-        return None
-    texts = {name: items for name, items in lists.items() if any(type(item) in (str, dict) for item in items)}
-    first = next(iter(texts.values()), [])
-    if len(texts) == 1 and all(type(item) is dict for item in first):
-        return None if "role" in first[0] else first  # the turns of one conversation
-    if several := [name for name, items in texts.items() if len(items) > 1 and is_name(name)]:
-        raise UserError(
-            f"{path} holds either one document in parts, or a document for each item of a list "
-            f"({', '.join(several[:10])}). For one, name its field with --text-field. For many, {_AS_RECORDS}."
-        )
-    return None
-
-
-def _table_rows(whole: Mapping[str, Any], wanted: str) -> list[dict[str, Any]] | None:
-    """An object of objects with the same keys is a table: by column, as pandas saves one by default, or by row."""
     first, *others = whole.values()
-    if not all(type(value) is dict and value and value.keys() == first.keys() for value in whole.values()):
+    # An object of objects with the same keys is a table: by column, as pandas saves one by default, or by row.
+    if all(type(value) is dict and value and value.keys() == first.keys() for value in whole.values()):
+        if all(map(str.isdecimal, first)) or (others and lookup(whole, name) is not MISSING):
+            return [{title: column[key] for title, column in whole.items()} for key in first]
+        if all(map(str.isdecimal, whole)) or (others and lookup(first, name) is not MISSING):
+            return [first, *others]
+    lists = {key: items for key, items in _lists(whole) if any(type(item) in (str, dict, list) for item in items)}
+    found = [items for key, items in lists.items() if key.lower() in _WRAPPERS]
+    found = found or [items for items in lists.values() if lookup(items[0], name) is not MISSING]
+    if len(found) == 1:
+        return found[0]
+    if not lists or any(lookup(whole, each) is not MISSING for each in wanted):
         return None
-    if all(map(str.isdecimal, first)) or (others and lookup(whole, wanted) is not MISSING):
-        return [{name: column[key] for name, column in whole.items()} for key in first]
-    if all(map(str.isdecimal, whole)) or (others and lookup(first, wanted) is not MISSING):
-        return [first, *others]
-    return None
+    only, *more = lists.values()
+    if not more and type(only[0]) is dict and "role" not in only[0] and str not in map(type, whole.values()):
+        return only  # and not the turns of one conversation, or a part of one document
+    raise UserError(
+        f"{path} holds either one document in parts, or a document for each item of a list "
+        f"({', '.join(filter(is_name, islice(lists, 10)))}). Give --text-field the field of that document or of those "
+        f"items, or {_AS_RECORDS}."
+    )
 
 
 def _lists(value: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
@@ -136,12 +133,6 @@ def _lists(value: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, li
             yield prefix + key, item
         elif isinstance(item, dict):
             yield from _lists(item, f"{prefix}{key}.")
-
-
-def _has_prose_outside_lists(value: object) -> bool:
-    if isinstance(value, dict):
-        return any(map(_has_prose_outside_lists, value.values()))
-    return isinstance(value, str) and is_prose(value[:1000])
 
 
 class _Scanner:
@@ -155,7 +146,7 @@ class _Scanner:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that is not blank, or nothing at the end of the file."""
+        """Return the next character that is not blank, or nothing at the end of the file."""
         while True:
             gap = _GAP.match(self.text, self.index)
             self._move(gap.end() if gap else self.index)
@@ -197,12 +188,13 @@ class _Scanner:
         self.index = index
 
     def _read_more(self) -> bool:
-        """Doubles what is held, so that retrying a long value takes linear time."""
+        """Double what is held, so that retrying a long value takes linear time."""
         pieces = []
         wanted = len(self.text) - self.index
         for chunk in filter(None, self.chunks):
             pieces.append(chunk)
-            if (wanted := wanted - len(chunk)) < 0:
+            wanted -= len(chunk)
+            if wanted < 0:
                 break
         if pieces:
             self.text = self.text[self.index :] + "".join(pieces)

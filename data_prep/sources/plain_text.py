@@ -29,9 +29,12 @@ def read(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]
     for number, text in pieces:
         if text is None:
             yield Record(source, number, {}, f"{TOO_LARGE}, as --document passage does")
-        elif bad := find_bad_character(text):
+            continue
+        bad = find_bad_character(text)
+        text = text.rstrip().removesuffix("\x1a").rstrip().lstrip(BOM)  # \x1a: DOS's end of file
+        if bad:
             yield Record(source, number + text.count("\n", 0, bad[0]), {}, bad[1])
-        elif text := text.rstrip().removesuffix("\x1a").rstrip().lstrip(BOM):  # \x1a: DOS's end of file
+        elif text:
             start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1  # keep the first line's indentation
             yield Record(source, number + text.count("\n", 0, start), PlainText(text=text[start:]))
 
@@ -41,7 +44,10 @@ def _passages(chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
     start = 0
     number = 1
     while True:
-        while len(text) - start <= MAX_PASSAGE_CHARS and (chunk := next(chunks, None)) is not None:
+        while len(text) - start <= MAX_PASSAGE_CHARS:
+            chunk = next(chunks, None)
+            if chunk is None:
+                break
             text = text[start:] + chunk
             start = 0
         if start == len(text):
@@ -54,7 +60,8 @@ def _passages(chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
 
 def _passage_end(text: str, start: int) -> int:
     earliest, latest = start + PASSAGE_CHARS, start + MAX_PASSAGE_CHARS
-    if blank := _BLANK_LINE.search(text, earliest, latest):
+    blank = _BLANK_LINE.search(text, earliest, latest)
+    if blank:
         return blank.end()
     if len(text) <= latest:
         return len(text)

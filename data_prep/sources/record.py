@@ -11,7 +11,16 @@ MAX_RECORD_CHARS = 32_000_000
 SAMPLE_RECORDS = 50  # at the start of a file, by which its fields are chosen
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARS:,} characters; split it"
 TOKEN_FORMATS = ("bin", "uint16", "uint32")  # the last two are flat files whose width the user names
-FORMATS = ("text", "json", "csv", "tsv", "quoted-tsv", "unquoted-tsv", "conllu", "parquet", "arrow", *TOKEN_FORMATS)
+DELIMITERS = {  # that each format of table may have
+    "csv": ",;\t|",
+    "tsv": "\t,;|",
+    "comma-csv": ",",
+    "semicolon-csv": ";",
+    "pipe-csv": "|",
+    "unquoted-tsv": "\t",
+    "quoted-tsv": "\t",
+}
+FORMATS = ("text", "json", *DELIMITERS, "conllu", "parquet", "arrow", *TOKEN_FORMATS)
 TEXT_UNITS = ("passage", "file", "paragraph", "line")
 
 Advance = Callable[[int], None]  # told how many bytes of the file on disk were just consumed
@@ -51,6 +60,7 @@ class ReadOptions:
     columns: tuple[str, ...] = ()  # fields that the caller will ask for: they help to find a table's header
     vocab_size: int = 0  # of the tokenizer, if the caller takes token ids
     boundaries: tuple[int, ...] = ()  # the ids that stand between the documents of a flat file
+    all_splits: bool = False  # whether a folder's test and validation files are read too
 
     def __post_init__(self) -> None:
         require_choice("--format", self.format, FORMATS)

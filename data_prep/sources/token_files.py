@@ -22,19 +22,22 @@ _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 a
 _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the header's 256 integers
 _LLMC_HEADER_BYTES = 1024
 _OTHER_FORMAT = re.compile(
-    rb"PAR1|ARROW1|\xff{4}|PK\x03\x04|%PDF|\x1f\x8b\x08|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|\xff\xfe|\xfe\xff"
+    rb"PAR1|ARROW1|\xff{4}|PK\x03\x04|%PDF|\x1f\x8b\x08|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|\x93NUMPY|\x89HDF|LITPKDS|MMIDIDX"
 )
 
 
 def is_token_file(path: Path) -> bool:
-    """Ids can pass for UTF-16, so this is asked before the content is tried as text."""
+    """Recognise a .bin file of ids. Those can pass for UTF-16, so ask this before the content is tried as text."""
     if path.suffix.lower() != ".bin":
         return False
-    if (index := index_of(path)) and _head(index).startswith(_INDEX_MAGIC):
+    index = index_of(path)
+    if index and _head(index).startswith(_INDEX_MAGIC):
         return True
     head = _head(path)
     controls = len(re.findall(rb"[\0-\x06\x0e-\x19]", head))
-    return not _OTHER_FORMAT.match(head) and controls > len(head) / 50
+    return (
+        not _OTHER_FORMAT.match(head) and not head.startswith((b"\xff\xfe", b"\xfe\xff")) and controls > len(head) / 50
+    )
 
 
 def _head(path: Path) -> bytes:
@@ -61,7 +64,7 @@ def read(path: Path, options: ReadOptions, advance: Advance) -> Iterator[Record]
 
 
 def _indexed(file: BinaryIO, path: Path, index: Path, advance: Advance) -> Iterator[np.ndarray]:
-    """Megatron's: a document is a run of sequences, which are its sentences or, more often, all of it."""
+    """Read Megatron's format: a document is a run of sequences, which are its sentences or, more often, all of it."""
     damaged = UserError(f"{path} and {index.name} do not match, or one is cut off. Copy or write both again.")
     header = _head(index)[: _INDEX_HEADER.size]
     if not header.startswith(_INDEX_MAGIC + struct.pack("<Q", 1)):
@@ -97,16 +100,26 @@ def _indexed(file: BinaryIO, path: Path, index: Path, advance: Advance) -> Itera
 
 
 def _flat(file: BinaryIO, path: Path, options: ReadOptions, advance: Advance) -> Iterator[np.ndarray]:
-    """The stretches between end-of-text tokens, which some writers put after each document and others before."""
+    """Yield the ids between end-of-text tokens, which some writers put after each document and others before."""
+    if _OTHER_FORMAT.match(_head(path)):
+        raise UserError(f"{path} begins with another format's header. Save only its ids, as numpy's tofile does.")
     dtype = _skip_header(file, path) or _width(file, path, options)
     if (path.stat().st_size - file.tell()) % dtype.itemsize:
         raise UserError(f"{path} is cut off, or does not hold {dtype.name} token ids. Copy or write it again.")
     rest = np.empty(0, dtype)
-    while data := file.read(CHUNK_IDS * dtype.itemsize):
+    is_divided = options.document == "file"
+    for data in iter(lambda: file.read(CHUNK_IDS * dtype.itemsize), b""):
         advance(len(data))
         ids = np.concatenate([rest, np.frombuffer(data, dtype, len(data) // dtype.itemsize)])
+        stops = np.flatnonzero(np.isin(ids, options.boundaries)).tolist()
+        is_divided |= bool(stops)
+        if not is_divided and (len(ids) > MAX_IDS or file.tell() == path.stat().st_size):
+            raise UserError(
+                f"{path} has no separator in {len(ids):,} tokens. Name the token that ends its documents with "
+                "--separator or, if it is one long text, pass --document file."
+            )
         start = 0
-        for stop in [*np.flatnonzero(np.isin(ids, options.boundaries)).tolist(), len(ids)]:
+        for stop in [*stops, len(ids)]:
             while stop - start > MAX_IDS:
                 yield ids[start : start + MAX_IDS]
                 start += MAX_IDS
@@ -120,7 +133,7 @@ def _flat(file: BinaryIO, path: Path, options: ReadOptions, advance: Advance) ->
 
 
 def _skip_header(file: BinaryIO, path: Path) -> np.dtype | None:
-    """The type that llm.c's header gives, if the file has one."""
+    """Return the type that llm.c's header gives, if the file has one."""
     magic, _, count = struct.unpack("<3i", file.read(12).ljust(12, b"\0"))
     if magic not in _LLMC_TYPES:
         file.seek(0)
@@ -133,7 +146,7 @@ def _skip_header(file: BinaryIO, path: Path) -> np.dtype | None:
 
 
 def _width(file: BinaryIO, path: Path, options: ReadOptions) -> np.dtype:
-    """The widest type in which the first ids are small: two narrow ids read as one make a huge number."""
+    """Find the widest type in which the first ids are small: two narrow ids read as one make a huge number."""
     if options.format != "bin":
         return np.dtype(options.format).newbyteorder("<")
     head = file.read(CHUNK_IDS * 8)

@@ -15,7 +15,8 @@ _WRITTEN_OUT = re.compile(r"\s*\[*[-\d,\s]*\]*\s*", re.ASCII)  # as in a CSV fil
 def ids_of(record: Record, name: str) -> np.ndarray:
     ids = _integers(record, name)
     mask_name = _mask_name(record, name)
-    if mask_name is None or not len(ids) or not len(mask := _integers(record, mask_name)):
+    mask = _integers(record, mask_name) if mask_name and len(ids) else ids[:0]
+    if not len(mask):
         return ids
     if len(mask) != len(ids):
         raise BadRecord(record.place, f"'{mask_name}' has {len(mask):,} values for the {len(ids):,} ids of '{name}'")
@@ -36,12 +37,12 @@ def _mask_name(record: Record, name: str) -> str | None:
 def _integers(record: Record, name: str) -> np.ndarray:
     """Null is empty, and a batch of one is its row."""
     value: object = record.fields.numbers(name) if isinstance(record.fields, Row) else None
-    if value is None and (value := fields.value_of(record, name)) is None:
-        value = []
+    if value is None:
+        value = fields.value_of(record, name)
     with suppress(ValueError, TypeError):
         if isinstance(value, str) and _WRITTEN_OUT.fullmatch(value):
             value = list(map(int, re.findall(r"[-\d]+", value)))
-        array = np.asarray(value)
+        array = np.asarray([] if value is None else value)
         if array.ndim == 2 and len(array) == 1:
             array = array[0]
         is_whole = array.dtype.kind == "f" and ((np.abs(array) < 2**53) & (array == np.trunc(array))).all()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from data_prep.common.durable import user_path, writing
-from data_prep.common.errors import UserError
+from data_prep.common.errors import UserError, refuse_rate_limit
 from data_prep.common.notices import log
 from data_prep.corpus.store import Framing, digest
 from data_prep.tokenizing.backends import PROBES, attempt, definition_of
@@ -36,13 +36,15 @@ def load_tokenizer(name: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
     if not isinstance(name, str | os.PathLike):
         return name
     path = user_path(name)
-    if not path.exists() and (not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1):
+    is_hub_name = isinstance(name, str) and not name.startswith((".", "/", "~")) and name.split("@")[0].count("/") < 2
+    if not path.exists() and not is_hub_name:
         raise UserError(f"The tokenizer folder {name} does not exist. Check the path, or run `prep tokenizer`.")
     try:
         tokenizer = _load(path)
     except UserError:
         raise
     except Exception as error:  # transformers passes on whatever the hub client or a parser raises
+        refuse_rate_limit(error, f"the tokenizer '{name}'")
         cause = str(error).strip().partition("\n")[0][:300].rstrip(". :,")
         mend = "Give a hub name such as FacebookAI/roberta-base, or a folder that holds a tokenizer."
         raise UserError(f"The tokenizer '{name}' cannot be loaded: {cause}. {mend}") from None
@@ -54,6 +56,9 @@ def load_tokenizer(name: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
 def _load(path: Path) -> Tokenizer:
     from transformers import AutoTokenizer
 
+    if not path.exists():
+        name, _, revision = str(path).partition("@")
+        return AutoTokenizer.from_pretrained(name, revision=revision or None, trust_remote_code=False)
     folder = path.parent if path.is_file() else path
     has_config = any((folder / name).is_file() for name in _CONFIGS)
     if path.is_dir() and not has_config:

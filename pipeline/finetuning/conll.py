@@ -19,6 +19,7 @@ TAG_FIELDS = ("tags", "ner_tags", "labels", "upos", "pos_tags")
 SAMPLE_LINES = 1000
 _HEADER = re.compile(r"(word|token)s?\s+(\w+\s+)*(tag|label|ner|pos|ner_tag)s?", re.IGNORECASE)
 _METADATA = re.compile(r"# ?(new(doc|par)\b|[\w.]+ ?=)")
+_ENTITY_TAG = re.compile(r"O|[BIESLUM]-.+")
 
 
 class Sentence(dict[str, Any]):
@@ -75,7 +76,17 @@ class _Columns:
         is_numbered = self.width > 2 and all(conllu.ID.fullmatch(row[0]) for row in rows)
         self.is_conllu = is_numbered and self.width == len(conllu.COLUMNS)
         self.word = self._chosen("text_field", config.text_field, ("text", *WORD_FIELDS), int(is_numbered))
-        usual = conllu.COLUMNS.index("upos") if self.is_conllu else self.width - 1
+        columns = zip(
+            *(row for row in rows if len(row) == self.width and not _HEADER.fullmatch(" ".join(row))), strict=True
+        )
+        self.entity_columns = [n for n, cells in enumerate(columns) if all(map(_ENTITY_TAG.fullmatch, cells))]
+        usual: int | None = self.width - 1
+        if self.is_conllu:
+            usual = conllu.COLUMNS.index("upos")
+        elif len(self.entity_columns) == 1 and self.entity_columns != [self.word]:
+            usual = self.entity_columns[0]
+        elif len(self.entity_columns) > 1 and (is_numbered or usual not in self.entity_columns):
+            usual = None  # only in CoNLL-2003's layout is the last of them known to be the entity
         self.tag = self._chosen("label_field", config.label_field, ("label", "tags"), usual)
 
     def is_comment(self, number: int, line: str) -> bool:
@@ -84,7 +95,9 @@ class _Columns:
             return True
         if not line.startswith("#"):
             return False
-        is_remark = line.startswith("# ") and len(conllu.split_cells(line, self.has_tabs)) != self.width
+        cells = conllu.split_cells(line, self.has_tabs)
+        is_tagged = len(cells) == self.width and all(_ENTITY_TAG.fullmatch(cells[n]) for n in self.entity_columns)
+        is_remark = line.startswith("# id ") or (line.startswith("# ") and not is_tagged)
         is_metadata = _METADATA.match(line) and not (self.has_tabs and "\t" in line)
         return self.is_conllu or is_remark or bool(is_metadata)
 
@@ -105,8 +118,11 @@ class _Columns:
         sentence.lines = tuple(rows)
         return Record(str(self.path), sentence.lines[0], sentence)
 
-    def _chosen(self, setting: str, name: str | None, usual_names: tuple[str, ...], usual: int) -> int:
+    def _chosen(self, setting: str, name: str | None, usual_names: tuple[str, ...], usual: int | None) -> int:
         if name is None or name in usual_names:
+            if usual is None:
+                numbers = " or ".join(str(column + 1) for column in self.entity_columns)
+                raise UserError(f"{self.path} has tags in several columns. Choose with --data.{setting} {numbers}.")
             return usual
         if self.is_conllu and name.lower() in conllu.COLUMNS:
             return conllu.COLUMNS.index(name.lower())

@@ -3,6 +3,7 @@
 import json
 import random
 import struct
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -116,7 +117,7 @@ def test_a_flat_file_is_split_at_its_end_tokens_whatever_its_width(tmp_path, mon
     end = pick.choice([0, vocab_size - 1])
     documents = [[pick.randrange(1, vocab_size - 1) for _ in range(pick.choice([0, 1, 50, 120]))] for _ in range(20)]
     [source] = discover(write_flat(tmp_path / "a.bin", documents, end, dtype), ReadOptions()).sources
-    records = source.records(ReadOptions(vocab_size=vocab_size, boundaries=(end,)), lambda _: None)
+    records = source.records(ReadOptions(vocab_size=vocab_size, boundaries=(end,), document="file"), lambda _: None)
     expected = [ids[start : start + 50] for ids in documents for start in range(0, len(ids), 50)]
     assert [record.fields["input_ids"].tolist() for record in records] == expected
 
@@ -132,11 +133,27 @@ def test_the_header_of_llm_c_is_not_taken_for_tokens(tmp_path, imported, tokeniz
         imported(tmp_path / "a.bin")
 
 
+def test_another_formats_header_is_never_taken_for_ids(imported, tokenizer, plain):
+    data = write_flat(Path("a.bin"), plain, tokenizer.eos_token_id).read_bytes()
+    np.save("a.npy", np.frombuffer(data, "<u2").astype("<i4"))
+    Path("lit.bin").write_bytes(b"LITPKDS" + struct.pack("<QBQ", 1, 8, len(data) // 2) + data)
+    for name in ("a.npy", "lit.bin"):
+        with pytest.raises(UserError, match="another format's header"):
+            imported(name, format="uint16")
+
+
+def test_a_flat_file_without_the_separator_needs_its_own_named(imported, tokenizer, plain):
+    write_flat(Path("a.bin"), plain, tokenizer.pad_token_id)
+    with pytest.raises(UserError, match="--separator"):
+        imported("a.bin")
+    assert imported("a.bin", separator="<pad>") == plain
+
+
 def test_a_width_that_cannot_be_known_must_be_named(tmp_path, imported):
     np.array([200, 201], "<u4").tofile(tmp_path / "a.bin")
     with pytest.raises(UserError, match="--format uint16 or uint32"):
         imported(tmp_path / "a.bin", block_size=3)
-    assert imported(tmp_path / "a.bin", format="uint32", block_size=3) == [[200, 201]]
+    assert imported(tmp_path / "a.bin", format="uint32", block_size=3, document="file") == [[200, 201]]
 
 
 @pytest.mark.slow
@@ -144,7 +161,7 @@ def test_a_bin_file_beside_text_is_left_alone(tmp_path, imported, tokenizer, pla
     (tmp_path / "in").mkdir()
     write_flat(tmp_path / "in/a.bin", plain[::-1], tokenizer.eos_token_id)
     for name in ("notes", "notes.txt", "notes.bin"):
-        (tmp_path / "in" / name).write_text("\n".join(TEXTS))
+        (tmp_path / "in" / name).write_text("\n".join(TEXTS))  # larger than the ids
         assert imported(tmp_path / "in", document="line") == plain
         if name != "notes.bin":
             assert imported(tmp_path / "in", format="bin") == plain[::-1]

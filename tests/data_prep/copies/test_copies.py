@@ -193,3 +193,14 @@ def test_near_copies_across_the_splits_are_always_reported(capsys, monkeypatch):
     monkeypatch.setattr(overlap, "SAMPLE", 20)
     prep(validation_files="b.jsonl", out="sampled")
     assert re.search(r"Of a sample of 20 .* at least \d .* in the \d\d\.\d% of training that", capsys.readouterr().err)
+
+
+def test_exclude_reads_a_late_field_and_every_split_of_a_folder():
+    texts = nonsense(5)
+    write_jsonl(Path("a.jsonl"), texts)
+    Path("quiz").mkdir()
+    write_jsonl(Path("quiz/train.jsonl"), texts[:1])
+    write_jsonl(
+        Path("quiz/test.jsonl"), [{"text": "What is said here", "passage": each} for each in [""] * 60 + texts[3:]]
+    )
+    assert stored_lines(prep(exclude="quiz")) == [2, 3]

@@ -48,7 +48,10 @@ class Hub(BaseHTTPRequestHandler):
         commit = "b" * 40 if "/v2" in path or "b" * 40 in path else "a" * 40
         entries = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in self.files.items()]
         status, error, data = 200, "", b""
-        if "lab/stories" not in path:
+        self.server.paths.append(path)
+        if "lab/busy" in path:
+            status = 429
+        elif "lab/stories" not in path:
             status, error = 404, "RepoNotFound"
         elif "/resolve/" in path:
             data = self.files.get(path.rpartition("/")[2], b"")
@@ -82,13 +85,15 @@ import sys
 def loopback_only(event, arguments):
     assert event != "socket.getaddrinfo" or arguments[0] == "127.0.0.1", arguments[0]
 sys.addaudithook(loopback_only)
+import time
+time.sleep = lambda _: None  # between the retries of the hub's client
 import datasets
 datasets.config.USE_PARQUET_EXPORT = False  # that service is on another host
 from data_prep import UserError, prepare
 options = {"validation_files": "hf:lab/stories::validation", "out": "out", "block_size": 16}
-for name in ["lab/stories", "lab/stories", "lab/stories@v2", "lab/stories::test", "lab/missing"]:
+for name in ["lab/stories", "lab/stories", "lab/stories@v2", "lab/stories::test", "lab/missing", "lab/busy", ""]:
     try:
-        prepare(f"hf:{name}", tokenizer=sys.argv[1], **options)
+        prepare(f"hf:{name}" if name else [{}], tokenizer=sys.argv[1] if name else "lab/busy@v7", **options)
         print("ok")
     except UserError as error:
         print(error)
@@ -99,6 +104,7 @@ for name in ["lab/stories", "lab/stories", "lab/stories@v2", "lab/stories::test"
 def test_a_hub_data_set_is_streamed_from_an_unguarded_script(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.paths = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = {key: value for key, value in os.environ.items() if not key.upper().endswith("_PROXY")}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
@@ -107,12 +113,14 @@ def test_a_hub_data_set_is_streamed_from_an_unguarded_script(tmp_path):
         result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
         server.shutdown()
     assert result.returncode == 0, result.stderr
-    first, again, changed, no_split, missing = result.stdout.splitlines()
+    first, again, changed, no_split, missing, *busy = result.stdout.splitlines()
     assert (first, again) == ("ok", "ok")
     assert "up to date" in result.stderr
     assert "--overwrite to replace it" in changed
     assert "no split 'test'" in no_split and "train, validation" in no_split
     assert "hf:lab/missing cannot be read" in missing
+    assert ["status 429" in message for message in busy] == [True, True], busy
+    assert any(path.startswith("/lab/busy/resolve/v7/") for path in server.paths)
     corpus = open_corpus(tmp_path / "out")
     assert (decoded(corpus), decoded(corpus, "validation")) == (TEXTS[:20], TEXTS[20:])
     assert not list((tmp_path / "home").rglob("*.arrow"))

@@ -7,7 +7,10 @@ import gzip
 import io
 import json
 import lzma
+import random
 import tracemalloc
+from functools import partial
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,7 +22,7 @@ from hypothesis import strategies as st
 from data_prep import UserError
 from data_prep.building.documents import read_documents
 from data_prep.building.settings import TextSettings
-from data_prep.sources import decoding, json_files, plain_text, tables
+from data_prep.sources import decoding, json_files, plain_text
 from data_prep.sources.discovery import discover
 from data_prep.sources.fields import text_of, value_of
 from data_prep.sources.record import MAX_RECORD_CHARS, ReadOptions
@@ -140,7 +143,21 @@ def test_untidy_tables(read, delimiter, column):
         ("a.csv", 'id, note\n1, "One, two"\n2, Three four\n', {}, ["One, two", "Three four"]),
         ("a.tsv", 'id\ttext\n1\t"Hi"\n', {"format": "unquoted-tsv"}, ['"Hi"']),
         ("a.txt", table(ROWS, "\t"), {"text_field": "text"}, TEXTS),
-        ("a.txt", '{"text": "a"}', {}, ['{"text": "a"}']),
+        ("a.txt", JSONL, {}, TEXTS),
+        ("a.txt", table(ROWS, "\t"), {}, TEXTS),
+        ("a.txt", '{"text": "a"}', {"format": "text"}, ['{"text": "a"}']),
+        ("a.md", '["Hi", she said] and {left}', {}, ['["Hi", she said] and {left}']),
+        ("a.csv", ",type,message\n0,text,See you\n1,link,Call me\n2,text,Bye\n", {}, ["See you", "Call me", "Bye"]),
+        (
+            "a.csv",
+            "Name,Way,Tell us.\nAnn,Email,See you\nCy,Text,Bye\n",
+            {"text_field": "tell us."},
+            ["See you", "Bye"],
+        ),
+        ("a.csv", "Kommentar;Preis, netto\nSehr gut;1,5\n", {"format": "semicolon-csv"}, ["Sehr gut"]),
+        ("a.csv", "Kommentar;Preis, netto\nSehr gut;1,5\n", {"text_field": "kommentar"}, ["Sehr gut"]),
+        ("a.csv", "review\nHello, world\nGood stuff, thanks\n", {}, ["Hello, world", "Good stuff, thanks"]),
+        ("a.csv", "text\nHello,world\nGood,thanks\n", {}, ["Hello,world", "Good,thanks"]),
         ("a.json", JSONL, {}, TEXTS),
         ("a.jsonl", json.dumps(ROWS), {}, TEXTS),
         ("a.json", json.dumps(TEXTS), {}, TEXTS),
@@ -171,11 +188,9 @@ def test_untidy_tables(read, delimiter, column):
         ("a.csv", "note\nOne two\ntext\nThree\n", {}, ["One two", "text", "Three"]),
         ("a.csv", "review,label\nGood film,label\nBad film,x\n", {}, ["Good film", "Bad film"]),
         ("a.csv", "Made by,Ann Lee\n\nid,text\n1,a\n2,b\n", {}, ["a", "b"]),
-        ("a.csv", "About,About,Content\nid,year,text\n1,2024,a\n", {}, ["a"]),
         ("a.tsv", "Notes of May\n\nnote\nOne two\nThree\n", {"text_field": "note"}, ["One two", "Three"]),
         ("a.csv", "Note\nOne two\n\nThree\nFour\n", {}, ["One two", "Three", "Four"]),
         ("a.csv", "Reviews, May 2024\ntext,label\nGood,pos\n", {}, ["Good"]),
-        ("a.csv", "Details,,Values\nid,note,score\n1,One two,4\n", {}, ["One two"]),
         ("a.csv", "Reviews, May\n,text,label\n0,a,x\n1,b,y\n", {}, ["a", "b"]),
         ("a.csv", "Notes\nname,note\nAnn,One two\n", {}, ["One two"]),
         ("a.csv", ",note\n0,One two\n1,Three\n", {}, ["One two", "Three"]),
@@ -193,8 +208,18 @@ def test_untidy_tables(read, delimiter, column):
         ("a.csv", "uuid,body\n3f2a9c1e-77aa-4b1d-9c3e-aa12bc34de56,Two words\n", {}, ["Two words"]),
         ("a.json", '{"articles": [{"text": "hello there"}, {"text": "good day"}]}', {}, ["hello there", "good day"]),
         ("a.json", '{"n": 2, "hits": {"docs": [{"body": "a b"}, {"body": "c d"}]}}', {}, ["a b", "c d"]),
-        ("a.json", '{"body": "One article", "authors": [{"name": "Lee"}, {"name": "Kim"}]}', {}, ["One article"]),
-        ("a.json", '{"chat": [{"role": "a", "says": "b c"}, {"role": "d", "says": "e"}]}', {}, ["b c\ne"]),
+        (
+            "a.json",
+            '{"body": "One article", "authors": [{"name": "Lee"}, {"name": "Kim"}]}',
+            {"text_field": "body"},
+            ["One article"],
+        ),
+        (
+            "a.json",
+            '{"chat": [{"role": "a", "says": "b c"}, {"role": "d", "says": "e"}]}',
+            {"text_field": "chat.says"},
+            ["b c\ne"],
+        ),
         ("a.json", '{"lines": ["a b", "c d"]}', {"text_field": "lines"}, ["a b\nc d"]),
         ("a.conllu", CONLLU, {}, ["Hei, maailma", "Vamos al mar."]),
         ("a.md", "\n  # A\nb\n \nc\n", {"document": "file"}, ["  # A\nb\n \nc"]),
@@ -229,15 +254,22 @@ def test_shapes(read, name, data, options, expected):
         ("a.tsv", "n\ttext\n" + "1\ta\n" * 1500 + '2\t"SECRET\n3\tb"\n', {}, "line 1502: either"),
         ("a.csv", "SECRET film,pos\nbad film,neg\nok film,pos\n", {}, "may have no header row"),
         ("a.csv", "a SECRET,1\nbad film,2\nok film,3\n", {}, "may have no header row"),
-        ("a.csv", "review\nA SECRET, world\nGood stuff, thanks\n", {}, "either one column"),
-        ("a.tsv", "Notes of SECRET\n\nnote\nOne two\n", {}, "either line 1 or line 3"),
+        ("a.csv", "review\nA SECRET,world\nGood stuff,thanks\n", {}, "quote the cells"),
+        ("a.csv", "About,About,Content\nid,year,text\n1,2024,SECRET\n", {}, "line 1 could be data"),
+        ("a.csv", "Details,,Values\nid,note,score\n1,A SECRET,4\n", {}, "line 1 could be data"),
+        ("a.csv", "0,Great\n1,A SECRET came late.\n2,It works.\n", {}, "line 1 could be data"),
+        ("a.csv", "spam,Thanks\nham,A SECRET came late.\nham,It works.\n", {}, "line 1 could be data"),
+        ("a.csv", "Kommentar;Preis, netto\nA SECRET;1,5\n", {}, "--format comma-csv or --format semicolon-csv"),
+        ("a.csv", "id,text,,\n1,Good,,\n2,Nice, but a SECRET, too\n", {}, "line 3: the row has 4 cells"),
+        ("a.json", '{"body": "A SECRET", "by": [{"name": "Lee"}]}', {}, "either one document in parts"),
+        ("a.json", '{"chat": [{"role": "a", "says": "SECRET"}]}', {}, "either one document in parts"),
         ("a.csv", "Is it a SECRET?,card\nWhere is it?,cash\n", {}, "no header row"),
         ("a.csv", '"id" "text"\n"1" 7 "SECRET"\n', {}, "write.csv"),
         ("a.tsv", '"id"\t"text"\n7\t"Say \\"SECRET\\" now"\n', {}, "line 2: .*write.csv"),
         ("a.tsv", "id\ttext\n1\t7\tSECRET\n", {}, "line 2: .*write.csv"),
-        ("a.json", '{"text": ["a SECRET", "c d"], "by": [{"name": "Lee"}]}', {}, r"either one document.*\(text\)"),
+        ("a.json", '{"text": ["a SECRET", "c d"], "by": [{"name": "Lee"}]}', {}, r"either one document.*\(text, by\)"),
         ("a.json", '{"columns": ["text"], "data": [["SECRET"]]}', {}, "orient='records'"),
-        ("a.csv", "Made by,A SECRET\nid,text\nx,a\n", {}, "either line 1 or line 2"),
+        ("a.csv", "Made by,A SECRET\nid,text\nx,a\n", {}, "line 1 could be data"),
         ("a.csv", "organism,sequence\nHomo SECRET,MKTAYIAKQRQ\nMus musculus,MSDNGPQNQRN\n", {}, "organism, sequence"),
         ("a.json", '{"posts": ["A SECRET", "b c"]}', {}, "either one document in parts"),
         ("a.jsonl", '{"input_ids": [5, 6], "source": "a SECRET"}\n' * 2, {}, r"token ids \(input_ids\)"),
@@ -301,18 +333,17 @@ def test_a_huge_record_is_refused_before_its_end(read, name, start):
         read(f"{name}.gz", gzip.compress(start.encode()) + megabyte * 80 + never_reached)
 
 
-@pytest.mark.parametrize("lines", [1, 1000])
-def test_a_cell_of_many_lines_is_measured_to_the_character(read, monkeypatch, lines):
-    cell = 'say "hi"\n' * lines + "x" * 20_000
+def test_a_cell_of_many_lines_is_measured_to_the_character(read, monkeypatch, request):
+    cell = 'say "hi"\n' * 1100 + "x" * 200
     data = table([{"id": 1, "text": "a"}] * 1200 + [{"id": 2, "text": cell}, {"id": 3, "text": "b"}])
-    monkeypatch.setattr(decoding, "CHUNK_BYTES", 1000)
-    monkeypatch.setattr(tables, "MAX_RECORD_CHARS", len(cell))
+    monkeypatch.setattr("data_prep.sources.tables.MAX_RECORD_CHARS", 0)
+    request.addfinalizer(partial(csv.field_size_limit, csv.field_size_limit(len(cell))))
     assert read("a.csv", data) == ["a"] * 1200 + [cell, "b"]
-    monkeypatch.setattr(tables, "MAX_RECORD_CHARS", len(cell) - 1)
+    csv.field_size_limit(len(cell) - 1)
     with pytest.raises(UserError, match="line 1202: the record is over the limit"):
         read("a.csv", data)
     with pytest.raises(UserError, match="line 1202: a quote opens"):
-        read("a.csv", data[: data.index("xxx")] + "y\n" * 2000, on_error="skip")
+        read("a.csv", data[: data.index("xxx")] + "y\n" * 20, on_error="skip")
 
 
 @pytest.mark.parametrize(
@@ -447,3 +478,87 @@ def test_a_file_cut_short_while_it_is_read_is_an_error(tmp_path):
 
 def test_utf16_without_a_mark_or_a_latin_start_can_be_named(read):
     assert read("a.txt", "“Hi,” she said.".encode("utf-16-le"), encoding="utf-16-le") == ["“Hi,” she said."]
+
+
+NAMES = ["text", "Review", "id", "label", "Preis, netto", "Wer", "a;b", "2024", "Tell us what you thought.", "my note"]
+COLUMNS = [
+    ["0", "1", "7", "42", "2024"],
+    ["1,5", "20,75", "3,0"],
+    ["text", "Text", "image", "label", "spam", "ham", ""],
+    [
+        "Thanks",
+        "Great product",
+        "Hello,world",
+        "Good, but late",
+        "One; two",
+        'Say "hi"',
+        "a|b",
+        "It came late.\nAgain.",
+    ],
+]
+
+
+def test_a_generated_table_is_read_right_or_refused():
+    pick = random.Random(0)
+    right = ordinary = 0
+    for _ in range(1000):
+        delimiter = pick.choice(",;\t|")
+        columns = pick.sample([COLUMNS[3], *pick.choices(COLUMNS, k=3)][: (width := pick.randint(1, 4))], width)
+        rows = [[pick.choice(column) for column in columns] for _ in range(pick.randint(3, 12))]
+        header = pick.sample(NAMES, width) if pick.random() < 0.8 else None
+        if not header and {"text", "Text", "label"} & set(rows[0]):
+            continue  # no reader could tell that row from a header
+        titles = pick.choice([[], [], [["Export of May"], []], [["Notes", *[""] * (width - 1)], []]][: 3 + (width > 1)])
+        with Path("a.csv").open("w", newline="") as file:
+            csv.writer(file, delimiter=delimiter).writerows([*titles, *[header] * bool(header), *rows, []])
+        is_ordinary = header and "text" in header and not any("text" in row for row in rows)
+        ordinary += bool(is_ordinary)
+        try:
+            records = list(read_records("a.csv"))
+        except UserError:
+            assert not is_ordinary, Path("a.csv").read_text()
+            continue
+        if not any(record.problem for record in records):
+            found = [list(records[0].fields), *(list(record.fields.values()) for record in records)]
+            assert found == [header, *rows], Path("a.csv").read_text()
+            right += 1
+    assert right > 2 * ordinary > 200
+
+
+def files_read(names, inputs="in", **options):
+    for name in names.split():
+        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("in", name).write_bytes(b"\5\0" * 50 if name.endswith((".bin", ".ds", ".index", ".npy")) else b'"Hi you"')
+    return " ".join(source.name.removeprefix("in/") for source in discover(inputs, ReadOptions(**options)).sources)
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "expected"),
+    [
+        ("data/train-00000-of-00001.jsonl data/test-00000-of-00001.jsonl", {}, "data/train-00000-of-00001.jsonl"),
+        ("train.bin val.bin", {}, "train.bin"),
+        ("web_train_01.bin web_val_00.bin", {"inputs": "in/*.bin"}, "web_train_01.bin"),
+        ("train/a.txt test/a.txt dev/b.txt", {}, "train/a.txt"),
+        ("notes.txt test.txt", {}, "notes.txt"),
+        ("blood_test.txt contest.txt dev/a.txt", {}, "blood_test.txt contest.txt dev/a.txt"),
+        ("test-0.txt test-1.txt", {}, "test-0.txt test-1.txt"),
+        ("test/a.txt test/b.txt train/a.txt", {"inputs": "in/test"}, "test/a.txt test/b.txt"),
+        ("test.txt train.txt", {"all_splits": True}, "test.txt train.txt"),
+        ("0.ds 0.ds.index 0.ds.metadata", {}, "0.ds"),
+        ("0.ds 0.ds.index 0.ds.metadata", {"format": "uint16"}, "0.ds"),
+        ("a.jsonl a.jsonl.sha a.meta.json vocab.txt", {}, "a.jsonl"),
+        ("a.bin notes.txt", {"format": "bin"}, "a.bin"),
+        ("a.bin notes.txt", {"format": "text"}, "notes.txt"),
+    ],
+)
+def test_other_splits_and_side_files_in_a_folder_are_left_out(names, options, expected):
+    assert files_read(names, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [("a.bin notes.txt", "--format bin"), ("a.npy get.py", "--format bin"), ("dev.txt test.txt", "no train split")],
+)
+def test_a_folder_with_two_readings_is_refused(names, message):
+    with pytest.raises(UserError, match=message):
+        files_read(names)
