@@ -1,5 +1,7 @@
 """The corpus that `--append` adds to: which inputs are new to it, and whether the settings are its own."""
 
+import filecmp
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +44,13 @@ def describe_input(source: Source, is_validation: bool, unit: str = "line") -> I
 def new_sources(base: Corpus, out: Path, sources: list[Source], are_validation: bool) -> list[Source]:
     """Leave out what the corpus holds, so that a folder that has grown can be given again."""
     by_identity = {known.identity: known for known in base.inputs}
-    by_name = {(known.name, known.stamp): known for known in base.inputs}  # the whole project may have been moved
+    by_stamp = defaultdict(list)
+    for each in base.inputs:
+        by_stamp[each.stamp].append(each)
     new = []
     for source in sources:
         found = describe_input(source, are_validation)
-        known = by_identity.get(found.identity) or by_name.get((found.name, found.stamp))
+        known = by_identity.get(found.identity) or _moved(found, by_stamp[found.stamp], out)
         if not known:
             new.append(source)
         elif known.stamp != found.stamp:
@@ -59,6 +63,24 @@ def new_sources(base: Corpus, out: Path, sources: list[Source], are_validation: 
     if new and len(new) < len(sources):
         log.info(f"{len(sources) - len(new):,} of the {len(sources):,} inputs are in {out} already.")
     return new
+
+
+def _moved(found: Input, alike: list[Input], out: Path) -> Input | None:
+    """Return the input that a file was moved or copied from, among those with its size and modification time."""
+    path = Path(found.name)
+    for known in alike:
+        old = Path(known.name)
+        if known.name == found.name or (old.name == path.name and not old.exists()):
+            return known
+        if old.is_file() and path.is_file() and filecmp.cmp(old, path, shallow=False):
+            return known
+    for known in alike:
+        if path.is_file() and not Path(known.name).exists():
+            raise UserError(
+                f"{path} may be {known.name} under a new name, which is in {out} already: the size and time are the "
+                "same. Leave it out or, if it is new, `touch` it."
+            )
+    return None
 
 
 def check_settings(base: Corpus, out: Path, ours: dict[str, Any], has_inputs: bool) -> None:

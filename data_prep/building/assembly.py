@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from data_prep.building.appending import describe_input
-from data_prep.building.counts import MAX_LISTED, ReadCounts, describe_drops
+from data_prep.building.counts import MAX_LISTED, ReadCounts, describe_drops, refuse_loss
 from data_prep.building.job import PrepJob
 from data_prep.building.workspace import Receipt
 from data_prep.common import durable
@@ -34,10 +34,13 @@ def assemble(job: PrepJob) -> None:
             "Run every --task with the same inputs and flags, or drop --finish to make the rest here."
         )
     receipts = [receipt for part in by_part for receipt in part]
-    sum((receipt.counts for receipt in receipts), ReadCounts()).check_bad_share(job.settings)
+    read = sum((receipt.counts for receipt in receipts), ReadCounts())
+    read.check_bad_share(job.settings)
     # Of two copies, the one that the user named for validation stays.
     ranked = sorted(receipts, key=lambda receipt: not job.parts[receipt.part].is_validation)
     token_counts = _remove_copies(job, ranked)
+    if not job.settings.allow_lossy:
+        refuse_loss(read.fit, _count_unknown(job, token_counts) / max(1, token_counts.sum()))
 
     # An append changes no file of the corpus, since a run may be reading it.
     history = f"{store.HISTORY}/{folder.name}"
@@ -46,7 +49,7 @@ def assemble(job: PrepJob) -> None:
         before = job.base.manifest
         token_counts += store.read_array(job.out / before.token_counts)
         files = [f"{history}.token_counts.npy.gz", f"{history}.before.json.gz"]
-        store.write_json_gz(folder / files[1], before.as_json())
+        store.write_json_gz(folder / files[1], {"counts": before.counts, "token_counts": before.token_counts})
         earlier = before.earlier | {before.fingerprint: files[1]}
         manifest = replace(before, version=VERSION, token_counts=files[0], earlier=earlier)
     else:
@@ -135,6 +138,12 @@ def _remove_copies(job: PrepJob, receipts: list[Receipt]) -> np.ndarray:
     return total
 
 
+def _count_unknown(job: PrepJob, token_counts: np.ndarray) -> int:
+    if job.tokenizer.unknown_id in (None, job.framing.separator):  # GPT-2's is its separator
+        return 0
+    return int(token_counts[:, job.tokenizer.unknown_id].sum())
+
+
 def _add_up(job: PrepJob, receipts: list[Receipt], splits: dict[str, list[Shard]], token_counts: np.ndarray) -> Counts:
     """Return the manifest's counts, and refuse a corpus with less than one block to train on."""
     before: Counts = {"files": {}, "skipped_files": [], "skipped_file_count": 0, **ReadCounts().as_json()}
@@ -151,9 +160,7 @@ def _add_up(job: PrepJob, receipts: list[Receipt], splits: dict[str, list[Shard]
     skipped = [line for line in skipped if line not in before["skipped_files"]]
     counts["skipped_files"] = (before["skipped_files"] + skipped)[:MAX_LISTED]
     counts["skipped_file_count"] = before["skipped_file_count"] + len(skipped)
-    counts["unknown_tokens"] = 0
-    if job.tokenizer.unknown_id not in (None, job.framing.separator):  # GPT-2's is its separator
-        counts["unknown_tokens"] = int(token_counts[:, job.tokenizer.unknown_id].sum())
+    counts["unknown_tokens"] = _count_unknown(job, token_counts)
     if counts["train"]["blocks"]:
         return counts
 

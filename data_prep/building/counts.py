@@ -13,7 +13,7 @@ from data_prep.corpus.store import SPLITS
 
 MAX_LISTED = 1000  # in the manifest
 MAX_SHOWN = 10  # on the screen
-WARNING_SHARE = 0.01  # of unknown tokens, or of lost characters
+MAX_LOST_SHARE = 0.01  # of the tokens that are unknown, or of the characters
 OVERLAP_SHARE = 0.1  # of the validation documents, from which near-copies in training are warned of
 
 
@@ -107,18 +107,23 @@ def describe(counts: Counts, block_size: int) -> str:
     return "\n".join(lines)
 
 
+def refuse_loss(fit: Counter[str], unknown: float) -> None:
+    """Refuse a tokenizer that loses a real share of the text, given its fit and its share of unknown tokens."""
+    if unknown > MAX_LOST_SHARE:
+        loss = f"{unknown:.1%} of the tokens are the unknown token, which teaches a model nothing"
+    elif fit["lost"] > MAX_LOST_SHARE * fit["characters"]:
+        share = fit["lost"] / fit["characters"]
+        loss = f"The tokenizer loses or changes {share:.1%} of the characters, such as accented letters"
+    else:
+        return
+    raise UserError(
+        f"{loss}. Use a tokenizer made for this kind of text, or train one with `prep tokenizer`. If the loss is "
+        "meant, run again with --allow-lossy: the work is kept."
+    )
+
+
 def warn_of_surprises(counts: Counts, settings: Settings) -> None:
     """Say what is probably not as the user meant it, in a corpus that can be trained on."""
-    mend = "Use a tokenizer made for this kind of text, or train one with `prep tokenizer`."
-    fit = Counter[str](counts["fit"])
-    share = unknown_share(counts)
-    if share > WARNING_SHARE:
-        log.warning(f"{share:.1%} of the tokens are the unknown token, which teaches a model nothing. {mend}")
-    elif fit["lost"] > WARNING_SHARE * fit["characters"]:
-        log.warning(
-            f"the tokenizer loses or changes {fit['lost'] / fit['characters']:.1%} of the characters, such as "
-            f"accented letters, and takes {fit['tokens'] / max(1, fit['words']):.2f} tokens a word. {mend}"
-        )
     if counts["special_strings"]:
         log.info(
             f"The text spells out a special token {counts['special_strings']:,} times, and those were stored as "

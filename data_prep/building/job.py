@@ -31,7 +31,7 @@ TokenizerOrName: TypeAlias = "str | os.PathLike[str] | PreTrainedTokenizerBase"
 RECIPE_VERSION = 1  # with another, no finished corpus is up to date
 # These change no shard, or enter the recipe by their effect and not by their spelling.
 _NOT_IN_RECIPE = {"overwrite", "on_error", "max_bad_share", "transform", "validation_files", "text_field"}
-_NOT_IN_RECIPE |= {"opening", "separator", "closing", "validation", "shard_mb"}
+_NOT_IN_RECIPE |= {"opening", "separator", "closing", "validation", "shard_mb", "allow_lossy"}
 # These enter it only when they are set, so that adding a setting changes no command's recipe.
 _NOT_IN_RECIPE |= {"append", "near_duplicates", "exclude", "ids_field"}
 

@@ -1,12 +1,13 @@
 """Run `prep`: unless the corpus is up to date, make its shards, assemble them and move them into place."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from data_prep.building.assembly import assemble
-from data_prep.building.counts import ReadCounts, describe_growth, warn_of_surprises
+from data_prep.building.counts import ReadCounts, describe_growth, refuse_loss, unknown_share, warn_of_surprises
 from data_prep.building.documents import read_documents
 from data_prep.building.job import PrepJob, TokenizerOrName, total_size
 from data_prep.building.settings import Settings
@@ -54,10 +55,7 @@ def run(job: PrepJob, only_finish: bool = False) -> Corpus:
                     if not only_finish:
                         make_shards(job, ArrayTask())
                     assemble(job)
-                if job.base:
-                    workspace.publish_append()
-                else:
-                    workspace.publish()
+                workspace.publish()
             workspace.remove()
     corpus = Corpus(job.out)
     if job.base and job.parts:
@@ -98,6 +96,8 @@ def _is_up_to_date(job: PrepJob, task: ArrayTask) -> bool:
             note = " It also holds what was appended since."
         else:
             ReadCounts.from_json(manifest.counts).check_bad_share(job.settings)
+            if not job.settings.allow_lossy:
+                refuse_loss(Counter(manifest.counts["fit"]), unknown_share(manifest.counts))
     verify(job.out, manifest, task.index, task.count)
     job.workspace.remove_if_published(manifest)
     log.info(f"{job.out} is up to date.{note}")

@@ -59,6 +59,7 @@ class Settings(TextSettings):
     closing: str | None = None
     shard_mb: float = 256
     overwrite: bool = False
+    allow_lossy: bool = False
     append: bool = False
 
     def __post_init__(self) -> None:

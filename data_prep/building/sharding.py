@@ -4,6 +4,7 @@ This thread reads, cleans and writes while others encode, on all cores and outsi
 processes, `prepare` works from any script or notebook, and the user's function need not be picklable.
 """
 
+import heapq
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,7 +33,7 @@ BATCHES_IN_FLIGHT = 4
 EXCLUSION_DOCUMENTS = 256  # at a time, since their records may hold large fields beside the text
 MAX_SEEN = 1 << 17  # hashes in memory
 FIT_DOCUMENTS = 100  # of each shard, on which the tokenizer's fit is measured
-FIT_CHARS = 500  # of each of those
+FIT_CHARS = 50_000  # of those together
 
 
 @dataclass(frozen=True)
@@ -161,20 +162,21 @@ def _write_shard(job: PrepJob, receipt: Receipt, cutter: "_Cutter", held_out: se
             file.write(encoded.hashes)
         receipt.counts.dropped += Counter({"no tokens": encoded.tokenless})
 
-    sample: list[str] = []
+    sample: list[tuple[bytes, str]] = []  # those with the largest hashes: an even sample, however they are batched
     with ThreadPoolExecutor(2) as pool:  # so the cores have work while one batch is being converted or checked
         pending: deque[Future[_Encoded]] = deque()
         for batch in _batches(job, documents, receipt, held_out):
             pending.append(pool.submit(_encode, job, batch))
             if not job.importer:
-                sample += [text[:FIT_CHARS] for text in batch.texts[: FIT_DOCUMENTS - len(sample)]]
+                sample = heapq.nlargest(FIT_DOCUMENTS, [*sample, *zip(batch.keys, batch.texts, strict=True)])
+                sample = [(key, text[: FIT_CHARS // len(sample)]) for key, text in sample]
                 receipt.counts.special_strings += job.encoder.count_special_strings(batch.texts)
             while len(pending) >= (1 if batch.size > 8 * LONG_CHARS else BATCHES_IN_FLIGHT):
                 write(pending.popleft().result())
         for future in pending:
             write(future.result())
 
-    receipt.counts.fit = job.encoder.measure_fit(sample)
+    receipt.counts.fit = job.encoder.measure_fit([text for _, text in sample])
     receipt.shards = {split: each.finish() for split, each in zip(store.SPLITS, writers, strict=True) if each.documents}
     if job.settings.keeps_hashes:
         receipt.hashes = store.HashFile.finish(hashes)

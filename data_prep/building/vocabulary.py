@@ -8,13 +8,14 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from data_prep.building.counts import WARNING_SHARE, ReadCounts, describe_drops
+from data_prep.building.counts import MAX_LOST_SHARE, ReadCounts, describe_drops
 from data_prep.building.documents import Cleaner, content_hash, read_documents
 from data_prep.building.job import TokenizerOrName
 from data_prep.building.settings import TextSettings
-from data_prep.common.durable import user_path, writing
+from data_prep.common.durable import unfinished, user_path, write_text, writing
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log, progress
+from data_prep.corpus.store import hash_file
 from data_prep.sources.discovery import Inputs, discover
 from data_prep.sources.record import require_choice
 from data_prep.tokenizing.deriving import Template
@@ -28,13 +29,8 @@ if TYPE_CHECKING:
 PIECE_CHARS = 20_000  # long documents are sampled in pieces
 PIECE_OVERHEAD = 50  # in characters, so that a sample of tiny documents is bounded too
 MEASURED_CHARS = 500_000
-_FILES = {
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates",
-}
+_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+CHECKSUMS = ".written-by-prep"
 VOCAB_SIZE = 32_000
 
 
@@ -74,6 +70,7 @@ def train_tokenizer(
     add: int | None = None,
     sample_mb: float = 100,
     overwrite: bool = False,
+    allow_lossy: bool = False,
     **options: Any,
 ) -> TokenizerReport:
     """Train a tokenizer and save it at `out` for `AutoTokenizer`, as `prep tokenizer` does.
@@ -101,12 +98,13 @@ def train_tokenizer(
     if template is None:
         kind = kind or "bpe"
         log.info(f"Training a {kind} tokenizer on {amount}.")
-        _save(train(texts, vocab_size, kind, style or ("t5" if kind == "unigram" else "encoder")), folder)
+        _save(train(texts, vocab_size, kind, style or ("t5" if kind == "unigram" else "encoder")), folder, overwrite)
     else:
-        _warn_of_lost_letters(template.tokenizer, held + texts[:25])
+        if not allow_lossy:
+            _refuse_lost_letters(template.tokenizer, held + texts[:25])
         before = _measure(template.tokenizer, held)
         log.info(f"Learning tokens for the model's tokenizer from {amount}.")
-        _save(template.extended(texts, add) if add else template.retrained(texts, vocab_size), folder)
+        _save(template.extended(texts, add) if add else template.retrained(texts, vocab_size), folder, overwrite)
         vocab_size = len(template.tokenizer) + add if add else vocab_size
 
     tokenizer = load_tokenizer(folder)  # measure what users will load
@@ -146,15 +144,15 @@ def _measure(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> tuple[fl
     return len(ids) / max(1, words), int((ids == tokenizer.unk_token_id).sum()) / max(1, len(ids))
 
 
-def _warn_of_lost_letters(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> None:
+def _refuse_lost_letters(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> None:
     normalizer = tokenizer.backend_tokenizer.normalizer
     text = "\n".join(texts)
     share = lost_letters(text, normalizer.normalize_str(text)) if normalizer else 0
-    if share > WARNING_SHARE:
-        log.warning(
-            f"the model's normalizer changes or drops {share:.1%} of this text's letters, case aside, as an "
-            "uncased BERT's turns ä into a. The new tokenizer does the same, so words that differ only in those become "
-            "one. To keep them, start from a cased model, or train a tokenizer with --kind."
+    if share > MAX_LOST_SHARE:
+        raise UserError(
+            f"The model's normalizer changes or drops {share:.1%} of this text's letters, case aside, as an "
+            "uncased BERT's turns ä into a. The new tokenizer would do the same. To keep them, start from a cased "
+            "model, or train a tokenizer with --kind. If the loss is meant, pass --allow-lossy."
         )
 
 
@@ -208,27 +206,50 @@ def _sample(inputs: Inputs, settings: TextSettings, out: Path, limit: float) -> 
     return [kept[key] for key in sorted(kept)]
 
 
-def _check_out_folder(folder: Path, overwrite: bool) -> None:
-    if not folder.exists():
-        return
-    names = {path.name for path in folder.glob("*")} - {".partial"}
-    if not folder.is_dir() or names - _FILES:
-        raise UserError(f"--out {folder} holds something other than a tokenizer. Name a new or empty folder.")
-    if names and not overwrite:
+def _check_out_folder(folder: Path, overwrite: bool) -> set[str]:
+    """Return the checksum lines of the files to replace. Refuse any file that this command did not write as it is."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--out {folder} is a file. Name a new or empty folder.")
+    ours = set((folder / CHECKSUMS).read_text("utf-8").splitlines()) if (folder / CHECKSUMS).exists() else set()
+    found = set()
+    for path in _files(folder):
+        name = path.relative_to(folder).as_posix()
+        is_listed = any(line.endswith(f"  {name}") for line in ours)  # so that a large stranger is not read
+        if not is_listed or _checksum_line(folder, path) not in ours:
+            raise UserError(
+                f"--out {folder} holds something other than a tokenizer as `prep tokenizer` wrote it: {name}. "
+                "Name a new or empty folder."
+            )
+        found.add(_checksum_line(folder, path))
+    if found and not overwrite:
         raise UserError(f"{folder} already holds a tokenizer. Pass --overwrite to replace it, or choose another --out.")
+    return found
 
 
-def _save(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
-    partial = folder / ".partial"
+def _files(folder: Path) -> list[Path]:
+    paths = (path for path in folder.rglob("*") if not path.relative_to(folder).parts[0].startswith("."))
+    return [path for path in paths if path.is_file() or path.is_symlink()]
+
+
+def _checksum_line(folder: Path, path: Path) -> str:
+    return f"{hash_file(path)}  {path.relative_to(folder).as_posix()}"
+
+
+def _save(tokenizer: "PreTrainedTokenizerBase", folder: Path, overwrite: bool) -> None:
+    draft = unfinished(folder / "tokenizer")
     try:
         with writing(folder):
-            partial.mkdir(parents=True, exist_ok=True)
-            save_tokenizer(tokenizer, partial)
-            shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
-            for name in _FILES:
-                (folder / name).unlink(missing_ok=True)
-            for path in sorted(partial.iterdir(), reverse=True):  # tokenizer.json last: without it nothing loads
-                if path.name in _FILES:  # any other is a copy of the model's old vocabulary
-                    path.replace(folder / path.name)
+            draft.mkdir(parents=True, exist_ok=True)
+            save_tokenizer(tokenizer, draft)
+            # Any other is a copy of the model's old vocabulary. tokenizer.json comes last: without it nothing loads.
+            paths = [path for path in _files(draft) if path.suffix == ".jinja" or path.name in _FILES]
+            paths.sort(key=lambda path: path.name == "tokenizer.json")
+            lines = _check_out_folder(folder, overwrite) | {_checksum_line(draft, path) for path in paths}
+            write_text(folder / CHECKSUMS, "\n".join(sorted(lines)) + "\n")
+            for path in _files(folder):
+                path.unlink()
+            for path in paths:
+                (folder / path.relative_to(draft)).parent.mkdir(exist_ok=True)
+                path.replace(folder / path.relative_to(draft))
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)

@@ -4,7 +4,9 @@ Work goes to OUT/prep-unfinished/RECIPE/, where RECIPE is a hash of inputs, toke
 job continues it, and a corpus that is being replaced stays whole until the new one is.
 """
 
+import errno
 import fcntl
+import filecmp
 import json
 import shutil
 from collections.abc import Iterator
@@ -17,8 +19,9 @@ import numpy as np
 from data_prep.building.counts import ReadCounts
 from data_prep.common import durable
 from data_prep.common.errors import UserError
+from data_prep.common.notices import log
 from data_prep.corpus import store
-from data_prep.corpus.manifest import Manifest, is_corpus, load_manifest
+from data_prep.corpus.manifest import Manifest, is_corpus, is_unfinished, load_manifest
 from data_prep.corpus.store import HashFile, Shard
 
 
@@ -128,46 +131,76 @@ class Workspace:
         return (self.folder / store.MANIFEST).exists()
 
     def publish(self) -> None:
-        """Moves the assembled corpus into place, manifest last. Repeating it after a kill completes it."""
-        manifest = load_manifest(self.folder)
-        _prune(self.folder, manifest)
-        (self.out / store.MANIFEST).unlink(missing_ok=True)
-        for name in (store.SHARDS, store.TOKENIZER, store.HISTORY, store.TOKEN_COUNTS, store.MANIFEST):
-            new, old = self.folder / name, self.out / name
-            if new.is_file() or (new.is_dir() and any(new.iterdir())):
-                if old.is_dir():
-                    shutil.rmtree(old)
-                new.replace(old)
+        """Move the assembled corpus into place, manifest last. Repeating it after a kill completes it.
 
-    def publish_append(self) -> None:
-        """Puts the new files beside the old. Readers see none of them until the manifest is replaced, in one step."""
-        manifest = load_manifest(self.folder)
-        _prune(self.folder, manifest)
-        for name in (store.SHARDS, store.HISTORY):
-            for path in list((self.folder / name).iterdir()):
-                path.replace(self.out / name / path.name)
-            durable.flush(self.out / name)
-        (self.folder / store.MANIFEST).replace(self.out / store.MANIFEST)
-        durable.flush(self.out)
-        _prune(self.out, manifest)
+        Only files that a manifest of ours lists are deleted or replaced, and none in a linked folder, which
+        another corpus may share. An append replaces nothing, so its readers see one change: the new manifest.
+        """
+        out = self.out
+        listed = load_manifest(self.folder).all_files
+        new = sorted(name for name in listed if (self.folder / name).exists())
+        ledger = self.root / "written.json"  # stands in for the old manifest once that is gone
+        ours = set(json.loads(ledger.read_bytes())) if ledger.exists() else set()
+        if is_corpus(out) and not is_unfinished(out):
+            ours.add(store.MANIFEST)
+            try:
+                ours |= load_manifest(out).all_files
+            except UserError:  # a damaged manifest shows nothing, so files are replaced but not deleted
+                ours.update(new)
+        linked = {name for name in ours if (out / name).parent.resolve() != (out.resolve() / name).parent}
+        ours = {name for name in ours - linked if not Path(name).is_absolute()}  # a manifest may be a stranger's
+        clashes = [name for name in (*new, store.MANIFEST) if (out / name).exists() and not self._is_in_place(name)]
+        foreign = set(clashes) - ours
+        if foreign:
+            raise UserError(
+                f"{out / min(foreign)} is in the way, and `prep` did not write it or reaches it through a link. "
+                "Move it away and run the same command again: the work is kept."
+            )
+        durable.write_json(ledger, sorted(ours | listed))
+
+        for name in sorted(set(new) - set(clashes)):
+            self._move(name)
+        if not self._prefix:
+            (out / store.MANIFEST).unlink(missing_ok=True)
+        for name in ours - listed - {store.MANIFEST}:
+            (out / name).unlink(missing_ok=True)
+        for name in sorted(set(new) & set(clashes)):
+            self._move(name)
+        for folder in {(out / name).parent for name in new}:
+            durable.flush(folder)
+        self._move(store.MANIFEST)
+        durable.flush(out)
+        if linked - listed:
+            folder = (out / min(linked - listed)).parent
+            log.info(f"{folder} is a link, so the old corpus's files there are not deleted.")
+
+    def _is_in_place(self, name: str) -> bool:
+        return filecmp.cmp(self.folder / name, self.out / name, shallow=False)
+
+    def _move(self, name: str) -> None:
+        target = self.out / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            (self.folder / name).replace(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # a linked folder may be on another disk
+                raise
+            shutil.copyfile(self.folder / name, durable.unfinished(target))
+            durable.commit(target)
+            (self.folder / name).unlink()
 
     def remove_if_published(self, manifest: Manifest) -> None:
         """Tidy up after a kill that came just after publishing."""
         last = Path(manifest.inputs[-1]).name.partition(".")[0] if manifest.inputs else manifest.recipe
-        folder = self.root / last
-        if folder.exists() and not any(folder.glob(f"{store.SHARDS}/*")) and not (folder / store.MANIFEST).exists():
+        is_moved = (self.root / last).exists() and not (self.root / last / store.MANIFEST).exists()
+        if is_moved and (self.root / "written.json").exists():
             self.remove()
 
     def remove(self) -> None:
-        shutil.rmtree(self.root, ignore_errors=True)
-
-
-def _prune(folder: Path, manifest: Manifest) -> None:
-    """Removes what a kill or a distrusted back end left, and the shards that were written again without copies."""
-    names = {shard.name for shard in manifest.shards} | {entry.name for entry in manifest.hashes}
-    for path in list(folder.glob(f"{store.SHARDS}/*")):
-        if path.stem not in names:
-            path.unlink()
-    for path in list(folder.glob(f"{store.HISTORY}/*")):
-        if path.relative_to(folder).as_posix() not in manifest.files:
-            path.unlink()
+        """Remove the work of every job, and the folder for it unless the user has put something there."""
+        for folder in self.root.glob("[0-9a-f]" * 32):
+            shutil.rmtree(folder, ignore_errors=True)
+        for name in ("written.json", "lock"):
+            (self.root / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            self.root.rmdir()

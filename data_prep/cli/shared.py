@@ -40,6 +40,7 @@ def input_parser(name: str, description: str) -> argparse.ArgumentParser:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, folder, glob, or hf:NAME[:CONFIG[:SPLIT]]")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--overwrite", action="store_true", help="replace what this command wrote there before")
+    parser.add_argument("--allow-lossy", action="store_true", help="accept a tokenizer that loses over 1%% of the text")
     return parser
 
 

@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import progress
+from data_prep.common.version import VERSION as RELEASE
 from data_prep.corpus import store
 from data_prep.corpus.store import SPLITS, Framing, HashFile, Shard, damaged
 
 FORMAT = "blocktrain-corpus"
-VERSION = 2  # only a corpus that was appended to: earlier releases would read the wrong token counts from it
+VERSION = 3  # only a corpus that was appended to: earlier releases would misread its history
 
 Counts = dict[str, Any]  # as docs/corpus-format.md lists them
 Recount = Callable[[], int | None]  # how many documents the inputs hold, or None if that would take long
@@ -33,6 +35,7 @@ class Manifest:
     """The keys of manifest.json, which docs/corpus-format.md explains."""
 
     version: int = 1
+    release: str = RELEASE
     tokenizer_fingerprint: str
     recipe: str
     block_size: int
@@ -68,6 +71,28 @@ class Manifest:
     def shards(self) -> list[Shard]:
         return [shard for split in SPLITS for shard in self.splits[split]]
 
+    @property
+    def all_files(self) -> set[str]:
+        """Every file that `prep` wrote for this corpus, except the manifest."""
+        shards = {shard.file(kind) for shard in self.shards for kind in (*shard.checksums, "sums")}
+        return shards | {entry.file for entry in self.hashes} | self.files.keys()
+
+    def as_of(self, folder: Path, fingerprint: str) -> "Manifest":
+        """Return the manifest of an earlier state. An append only adds shards, so its counts say which it had."""
+        state = {"token_counts": store.TOKEN_COUNTS} | store.read_json_gz(folder, self.earlier[fingerprint])
+        splits = {}
+        for split, shards in self.splits.items():
+            totals = accumulate(shard.documents for shard in shards)
+            splits[split] = shards[: sum(total <= state["counts"][split]["documents"] for total in totals)]
+        return replace(
+            self,
+            fingerprint=fingerprint,
+            counts=state["counts"],
+            token_counts=state["token_counts"],
+            splits=splits,
+            earlier=dict(takewhile(lambda item: item[0] != fingerprint, self.earlier.items())),
+        )
+
     def read_inputs(self, folder: Path) -> list[Input]:
         """Read the inputs, in the order in which the documents' origins number them."""
         return [Input(*row) for name in self.inputs for row in store.read_json_gz(folder, name)]
@@ -76,16 +101,17 @@ class Manifest:
 def upgrade(stored: dict[str, Any], recount: Recount | None = None) -> dict[str, Any]:
     """Return a manifest of any release with all of today's keys.
 
-    The first release misread some tables and JSON files, and each misreading changed the number of documents.
+    Both releases called 0.1.0 misread some tables and JSON files, and each misreading changed the number of documents.
     Where `recount` finds another number, the corpus loses its recipe, so that `prep` does not call it up to date.
     """
-    upgraded = {"token_counts": store.TOKEN_COUNTS, "earlier": {}} | stored
+    upgraded = {"release": "0.1.0", "token_counts": store.TOKEN_COUNTS, "earlier": {}} | stored
+    counts = stored["counts"]
     if "settings" not in stored:  # the first release
         upgraded = {"document_start": [], "settings": {}, "inputs": [], "hashes": []} | upgraded
-        counts = stored["counts"]
         upgraded["counts"] = {"special_strings": 0, "fit": {}, "overlap": {"sampled": 0, "found": 0}} | counts
-        if recount and {"csv", "tsv", "json"} & counts["files"].keys() and recount() not in (None, counts["read"]):
-            upgraded["recipe"] = ""
+    may_be_misread = "release" not in stored and not upgraded["earlier"] and {"csv", "tsv", "json"} & {*counts["files"]}
+    if recount and may_be_misread and recount() not in (None, counts["read"]):
+        upgraded["recipe"] = ""
     return upgraded
 
 

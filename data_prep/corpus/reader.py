@@ -84,7 +84,7 @@ class Corpus(os.PathLike[str]):
             return self
         if fingerprint not in self.manifest.earlier:
             return None
-        return Corpus(self.path, Manifest.from_json(store.read_json_gz(self.path, self.manifest.earlier[fingerprint])))
+        return Corpus(self.path, self.manifest.as_of(self.path, fingerprint))
 
     def blocks(self, split: str = "train", size: int | None = None) -> Blocks:
         """Cut the split into framed blocks of `size` ids, by default the size given to `prep`."""

@@ -78,7 +78,7 @@ def without_torch():
 def as_first_release(folder, **counts):
     """Take out of a manifest what the first release did not write."""
     manifest = json.loads(Path(folder, "manifest.json").read_text())
-    for key in ("document_start", "settings", "hashes"):
+    for key in ("release", "document_start", "settings", "hashes"):
         del manifest[key]
     manifest["counts"] |= counts
     Path(folder, "manifest.json").write_text(json.dumps(manifest))

@@ -238,3 +238,32 @@ def test_inspect_gives_the_spread_of_lengths_and_each_inputs_share(capsys):
     main(["inspect", "out"])
     shown = capsys.readouterr().out
     assert f"median {lengths[50]}," in shown and f"{share:.1%}" in shown and "tokens a word" in shown
+
+
+def test_an_input_is_known_again_after_a_move_or_copy():
+    Path("raw").mkdir()
+    prep(shutil.move("a.jsonl", "raw"))
+    shutil.copy2("raw/a.jsonl", "copy.jsonl")
+    assert prep("copy.jsonl", append=True).counts["read"] == 50
+    assert prep(Path("raw").rename("raw-2024"), append=True).counts["read"] == 50
+    with pytest.raises(UserError, match=r"may be raw/a\.jsonl under a new name"):
+        prep("copy.jsonl", append=True)
+
+
+def test_the_history_of_an_append_does_not_grow_with_those_before_it():
+    sizes = []
+    for seed in range(8):
+        corpus = prep(nonsense(5, 10, seed), append=True, deduplicate=True)
+        sizes += [Path("out", name).stat().st_size for name in list(corpus.manifest.earlier.values())[-1:]]
+    assert sizes[-1] < 1.25 * sizes[0]
+
+
+@pytest.mark.parametrize("name", ["corpus-v2", "corpus-v3"])
+def test_every_earlier_state_of_a_stored_corpus_opens_after_a_further_append(name):
+    """corpus-v3 is corpus-v2 with nonsense(10, seed=3) appended as c.jsonl. Neither is ever remade."""
+    old = open_corpus(FIXTURE.with_name(name))
+    grown = prep(nonsense(9, seed=4), out=shutil.copytree(old, "out"), near_duplicates=True, append=True)
+    assert everything(grown.as_of(old.fingerprint)) == everything(old) != everything(grown)
+    second = grown.as_of("1e79ea641682be4acf0c1ede3d655232")
+    assert (len(second.as_of("3eeab9b996adb871b77f84825a16f589").blocks()), len(second.blocks())) == (46, 187)
+    assert second.as_of(grown.fingerprint) is None and old.counts["read"] == {"corpus-v2": 40, "corpus-v3": 50}[name]

@@ -21,6 +21,7 @@ from tests.data_prep.samples import (
     TOKENIZER,
     as_first_release,
     contents,
+    copies_at_each_rename,
     decoded,
     stories,
     without_torch,
@@ -387,3 +388,60 @@ def test_a_flag_is_never_taken_for_a_longer_one(capsys):
     with pytest.raises(SystemExit, match="2"):
         command("a.jsonl --shard 1")
     assert "unrecognized arguments: --shard" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("way", ["append", "overwrite"])
+def test_files_that_prep_did_not_write_stay(way):
+    prep("a.jsonl", deduplicate=True)
+    shutil.copytree("out", "tidy")
+    Path("out/prep-unfinished").mkdir()
+    mine = {f"{folder}NOTES.md": b"mine" for folder in ("", "tokenizer/", "shards/", "history/", "prep-unfinished/")}
+    mine["shards/train-00000-0000-00000000.ids"] = b"mine"
+    for name, data in mine.items():
+        Path("out", name).write_bytes(data)
+    write_jsonl(Path("b.jsonl"), stories(20, seed=1))
+    for out in ("out", "tidy"):
+        prep("b.jsonl", out=out, deduplicate=True, **{way: True})
+    assert contents(Path("out")) == contents(Path("tidy")) | mine
+
+
+def test_a_kill_at_any_rename_of_a_replacement_is_continued_and_leaves_nothing_old():
+    tokenizer = open_corpus(FIXTURE).load_tokenizer()
+    tokenizer.chat_template = "{{ messages }}"
+    prep("a.jsonl", tokenizer=tokenizer)
+    run = partial(prep, write_jsonl(Path("b.jsonl"), TEXTS[:5]), overwrite=True)
+    with copies_at_each_rename("out") as killed:
+        run()
+    for folder in killed[-9:]:
+        assert contents(run(out=folder).path) == contents(Path("out"))
+    assert contents(run(out="fresh").path) == contents(Path("out"))
+
+
+@pytest.mark.parametrize("on_another_disk", [False, True])
+def test_a_linked_folder_is_written_to_and_never_emptied(monkeypatch, capsys, on_another_disk):
+    old = decoded(prep("a.jsonl", out="first"))
+    shutil.copytree("first", "out", ignore=shutil.ignore_patterns("shards"))
+    Path("out/shards").symlink_to("../first/shards")
+    replace = os.replace
+
+    def replace_on_one_disk(source, target):
+        if on_another_disk and ("first" in Path(source).resolve().parts) != ("first" in Path(target).resolve().parts):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", replace_on_one_disk)
+    prep(TEXTS[:9], validation=0, overwrite=True)
+    assert decoded(prep(TEXTS[9:20], validation=0, append=True)) == TEXTS[:20]
+    assert decoded(open_corpus("first")) == old and "is a link" in capsys.readouterr().err
+
+
+def test_a_file_in_the_way_is_named_and_the_old_corpus_stays():
+    old = prep("a.jsonl")
+    tokenizer = old.load_tokenizer()
+    tokenizer.chat_template = "{{ messages }}"
+    Path("out/tokenizer/chat_template.jinja").write_text("mine")
+    with pytest.raises(UserError, match=r"chat_template\.jinja is in the way"):
+        prep(TEXTS[:9], tokenizer=tokenizer, overwrite=True)
+    assert decoded(open_corpus("out")) == decoded(old)
+    Path("out/manifest.json").write_text("{")
+    assert prep("a.jsonl", overwrite=True).fingerprint == old.fingerprint

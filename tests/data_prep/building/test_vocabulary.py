@@ -83,6 +83,9 @@ def test_the_command_reports_and_never_overwrites_unasked(tmp_path, inputs, caps
             train_tokenizer(inputs, **{"out": tmp_path / "tok", **options})
     main([*line, "--overwrite"])
     assert contents(tmp_path) == before
+    (tmp_path / "tok/tokenizer_config.json").write_text("{}")
+    with pytest.raises(UserError, match=r"as `prep tokenizer` wrote it: tokenizer_config\.json"):
+        train_tokenizer(inputs, out=tmp_path / "tok", overwrite=True)
 
 
 def test_the_figures_are_held_out_even_for_one_document(tmp_path):

@@ -108,7 +108,7 @@ def edit_manifest(folder, **changes):
     [
         (shutil.rmtree, "does not exist"),
         (lambda folder: (shutil.rmtree(folder), folder.mkdir()), "is not a corpus"),
-        (lambda folder: edit_manifest(folder, version=3), "format 3.*Upgrade"),
+        (lambda folder: edit_manifest(folder, version=4), "format 4.*Upgrade"),
         (lambda folder: (folder / "manifest.json").write_text("{"), "manifest.json cannot be read"),
         (lambda folder: next(folder.glob("shards/*.ids")).write_bytes(b"ab"), r"\.ids has 2 bytes"),
         (lambda folder: next(folder.glob("shards/*.ends")).unlink(), r"\.ends is missing"),

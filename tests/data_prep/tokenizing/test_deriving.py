@@ -75,7 +75,7 @@ def assert_same_kind(new, old):
 
 def test_like_gives_a_new_vocabulary_of_the_models_kind(tmp_path, inputs, model):
     size = 150 if len(model) < 256 else 400
-    report = train_tokenizer(inputs, out=tmp_path / "tok", like=tmp_path / "model", vocab_size=size)
+    report = train_tokenizer(inputs, out=tmp_path / "tok", like=tmp_path / "model", vocab_size=size, allow_lossy=True)
     new = AutoTokenizer.from_pretrained(tmp_path / "tok")
     assert_same_kind(new, model)
     assert len(new) == size and "the" not in new.get_vocab()
@@ -84,12 +84,12 @@ def test_like_gives_a_new_vocabulary_of_the_models_kind(tmp_path, inputs, model)
     assert new.decode(new.encode("tallassa minte"), skip_special_tokens=True) == "tallassa minte"
     if len(model) > 256:  # bytes cover what the text lacks
         assert new.decode(new.encode("Zo 語"), skip_special_tokens=True) == "Zo 語"
-    train_tokenizer(inputs, out=tmp_path / "again", like=model, vocab_size=size)
+    train_tokenizer(inputs, out=tmp_path / "again", like=model, vocab_size=size, allow_lossy=True)
     assert contents(tmp_path / "again") == contents(tmp_path / "tok")
 
 
 def test_extend_keeps_every_id_and_shortens_the_text(tmp_path, inputs, model):
-    report = train_tokenizer(inputs, out=tmp_path / "tok", extend=tmp_path / "model", add=60)
+    report = train_tokenizer(inputs, out=tmp_path / "tok", extend=tmp_path / "model", add=60, allow_lossy=True)
     new = AutoTokenizer.from_pretrained(tmp_path / "tok")
     assert_same_kind(new, model)
     assert len(new) == len(model) + 60 and model.get_vocab().items() < new.get_vocab().items()
@@ -100,7 +100,7 @@ def test_extend_keeps_every_id_and_shortens_the_text(tmp_path, inputs, model):
     assert new.decode(new.encode(text)) == model.decode(model.encode(text))
     new.save_pretrained(tmp_path / "saved")
     assert AutoTokenizer.from_pretrained(tmp_path / "saved").encode(text) == new.encode(text)
-    train_tokenizer(inputs, out=tmp_path / "again", extend=model, add=60)
+    train_tokenizer(inputs, out=tmp_path / "again", extend=model, add=60, allow_lossy=True)
     assert contents(tmp_path / "again") == contents(tmp_path / "tok")
 
 
@@ -112,13 +112,14 @@ def test_extend_adds_a_script_that_the_model_lacks(tmp_path, make):
     assert [token.lstrip("▁") for token in new.tokenize("გამარჯობა მსოფლიო")] == ["გამარჯობა", "მსოფლიო"]
 
 
-@pytest.mark.parametrize(("make", "loses_letters"), [(bert, True), (roberta, False)])
-def test_the_command_compares_and_tells_of_lost_letters(tmp_path, inputs, capsys, make, loses_letters):
-    make().save_pretrained(tmp_path / "model")
-    main(["tokenizer", str(inputs), "--out", str(tmp_path / "tok"), "--extend", str(tmp_path / "model"), "--add", "9"])
-    output = "".join(capsys.readouterr())
-    assert output.count("tokens per word") == 2
-    assert ("of this text's letters" in output) == loses_letters
+def test_the_command_compares_and_refuses_to_lose_letters_unasked(inputs, capsys):
+    bert().save_pretrained("model")
+    line = ["tokenizer", str(inputs), "--out", "tok", "--extend", "model", "--add", "9"]
+    with pytest.raises(SystemExit, match="2"):
+        main(line)
+    assert "of this text's letters" in capsys.readouterr().err
+    main([*line, "--allow-lossy"])
+    assert capsys.readouterr().out.count("tokens per word") == 2
 
 
 @pytest.mark.parametrize(

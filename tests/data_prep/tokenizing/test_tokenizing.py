@@ -26,7 +26,16 @@ from data_prep.tokenizing import backends
 from data_prep.tokenizing.encoder import Encoder
 from data_prep.tokenizing.loading import find_framing, load_tokenizer, save_tokenizer
 from data_prep.tokenizing.training import train
-from tests.data_prep.samples import AWKWARD, TOKENIZER, as_first_release, contents, decoded, stories, write_jsonl
+from tests.data_prep.samples import (
+    AWKWARD,
+    TOKENIZER,
+    as_first_release,
+    contents,
+    decoded,
+    nonsense,
+    stories,
+    write_jsonl,
+)
 
 
 def mixtures(count):
@@ -69,7 +78,7 @@ def test_ids_equal_auto_tokenizers(tmp_path, monkeypatch, name, backend, framing
     texts = [*AWKWARD, *mixtures(100), " ".join(AWKWARD) * 20]
     special = " and ".join(tokenizer.all_special_tokens[:9])
     inputs = write_jsonl(tmp_path / "a.jsonl", [*texts, special])
-    corpus = prepare(inputs, tokenizer=name, out=tmp_path / "out", validation=0)
+    corpus = prepare(inputs, tokenizer=name, out=tmp_path / "out", validation=0, allow_lossy=True)
     *stored, stored_special = (ids.tolist() for ids in corpus.documents("train"))
     (encoder,) = used
     assert (encoder.name, corpus.framing, corpus.vocab_size) == (backend, framing, len(tokenizer))
@@ -239,7 +248,9 @@ def test_a_corpus_made_without_bos_keeps_its_framing(tmp_path, monkeypatch, caps
 
 def test_proteins_are_split_into_residues_and_framed(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join(["<cls>", "<pad>", "<eos>", "<unk>", *"LAGV", "<mask>"]))
-    corpus, documents = stored(tmp_path, ["LAGVVA", "LA<mask>GV"], EsmTokenizer(str(tmp_path / "vocab.txt")))
+    corpus, documents = stored(
+        tmp_path, ["LAGVVA", "LA<mask>GV"], EsmTokenizer(str(tmp_path / "vocab.txt")), allow_lossy=True
+    )
     assert documents == [[4, 5, 6, 7, 7, 5], [4, 5, 3, 3, 6, 7]]
     assert corpus.blocks("train")[0].tolist() == [0, 4, 5, 6, 7, 7, 5, 2]
 
@@ -273,7 +284,7 @@ def test_a_bare_file_is_a_tokenizer(tmp_path, name, cased):
         (tmp_path / name).write_text("".join(f"{token}\n" for token in sorted(vocabulary, key=vocabulary.get)))
     else:
         tokenizer.backend_tokenizer.save(str(tmp_path / name))
-    corpus, documents = stored(tmp_path, stories(3), tmp_path / name)
+    corpus, documents = stored(tmp_path, stories(3), tmp_path / name, allow_lossy=True)
     assert documents == tokenizer(stories(3), add_special_tokens=False).input_ids
     assert (corpus.framing, corpus.load_tokenizer().mask_token_id) == (Framing(2, 3, 3), 4)
 
@@ -316,21 +327,31 @@ def test_the_encoder_lets_go_of_the_tokenizer(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "warning"),
+    ("text", "message"),
     [
-        ("Hyvää yötä.", "loses or changes 40.0% of the characters, such as accented letters, and takes 5.00 tokens"),
-        ("a 1 2 3", "60.0% of the tokens are the unknown token"),
-        ("a" * 99 + " b" * 200 + " [SEP]", "a special token 9 times"),
-        ("Plain English.", ""),
+        ("Hyvää yötä", r"loses or changes \d+\.\d% of the characters"),
+        ("a 1 2 3", "of the tokens are the unknown token"),
     ],
-    ids=["accents", "unknown", "markers", "fine"],
+    ids=["accents", "unknown"],
 )
-def test_a_tokenizer_that_does_not_suit_the_text_is_reported(tmp_path, capsys, text, warning):
-    corpus, _ = stored(tmp_path, [text] * 9, bert())
-    said = capsys.readouterr().err
-    assert warning in said and bool(said) == bool(warning)
+def test_a_tokenizer_that_loses_text_is_refused_unless_that_is_meant(tmp_path, capsys, text, message):
+    plain = [f"Plain {word}." for word in nonsense(150, 1)]
+    texts = plain + [f"{text} {word}" for word in nonsense(150, 1)]
+    for _ in range(2):  # when it is new, and when it is up to date
+        with pytest.raises(UserError, match=f"{message}.*--allow-lossy"):
+            stored(tmp_path, texts, bert())
+        corpus, _ = stored(tmp_path, texts, bert(), allow_lossy=True)
+    assert "Continuing" in capsys.readouterr().err
+    stored(tmp_path, plain[:9], bert(), append=True)
     main(["inspect", str(corpus.path)])
     assert "tokens a word" in capsys.readouterr().out
+
+
+def test_markers_that_were_taken_for_text_are_pointed_out(tmp_path, capsys):
+    stored(tmp_path, ["Plain English."] * 9, bert())
+    assert not capsys.readouterr().err
+    stored(tmp_path, ["a" * 99 + " b" * 200 + " [SEP]"] * 9, bert(), overwrite=True)
+    assert "a special token 9 times" in capsys.readouterr().err
 
 
 def test_with_the_real_limits_the_tokenizer_never_gets_a_long_record_whole(tmp_path, monkeypatch):
