@@ -18,24 +18,25 @@ from pipeline.system.hardware import release_memory
 
 
 def drop_checkpoints(config: FinetuneConfig) -> None:
-    """model/ has the weights. Only what checkpoint.pin or checkpoint.keep asks for stays."""
+    """Delete a finished run's checkpoints, but for those that checkpoint.pin or checkpoint.keep asks for."""
     if config.checkpoint.keep > 1:
         return
     for checkpoint in checkpoints_in(config.folder):
         if checkpoint.step not in config.checkpoint.pin:
             with durable.writing(checkpoint.path):
-                durable.remove(checkpoint.path)
+                checkpoint.remove()
 
 
 def finished_run(config: FinetuneConfig, sets: dict[str, list[Example]]) -> FinishedRun:
-    """Its exported model, which need not be the last, is run on those of `sets` that it has not been scored on."""
+    """Read the scores of a run's exported model, after scoring it on those of `sets` that are new to it."""
     status = RunFolder(config.folder).read_status()
     assert status
     metrics = status.results
     step = step_of(config.folder, metrics)
     scores = {"eval/": Scores.load(scores_path(config.folder, step))}
     paths = {name: scores_path(config.folder, step, fingerprint(examples)) for name, examples in sets.items()}
-    if new := {name: path for name, path in paths.items() if not path.exists()}:
+    new = {name: path for name, path in paths.items() if not path.exists()}
+    if new:
         log.info(f"Scoring {config.folder / 'model'} on {', '.join(new)}.")
         _score(config, status.run, {path: sets[name] for name, path in new.items()})
         release_memory()
@@ -52,7 +53,7 @@ def finished_run(config: FinetuneConfig, sets: dict[str, list[Example]]) -> Fini
 
 
 def _score(config: FinetuneConfig, saved: SavedRun, sets: dict[Path, list[Example]]) -> None:
-    """In the run's own precision and micro-batches, as if it had been given these sets from the start."""
+    """Score in the run's own precision and micro-batches, as if it had been given these sets from the start."""
     exported = replace(config.model, name=str(config.folder / "model"))
     own = replace(config, model=exported, task=saved.settings["task"])
     predictor = Predictor(own, saved.choices.micro_batch_size or 1, saved.choices.precision)

@@ -5,25 +5,17 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from data_prep.common.errors import UserError
 from pipeline.config import BEST_MODES
 from pipeline.runs.folder import HISTORY_FILE, RUN_FILE, RunFolder
 from pipeline.runs.history import Row, finite, latest, read_history
-from pipeline.runs.saved_run import RunStatus
+from pipeline.runs.saved_run import Json, RunStatus
 from pipeline.system.notices import did_you_mean
 
 LOSS = "eval/loss"
 SHORT_FINGERPRINT = 8
 FRAMING_TOKENS = 3  # the most that a block holds besides its text
-# What `auto` stands for in these.
-SAME_AS_AUTO = {
-    "train.gradient_checkpointing": False,
-    "train.fsdp.sharding": "full",
-    "train.deepspeed.offload": False,
-    "eval.best_mode": "min",
-}
 
 
 @dataclass(frozen=True)
@@ -39,11 +31,11 @@ class RunSummary:
         return RunFolder(self.path).state_of(self.status) if self.status else "not started"
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Json:
         return self.status.run.settings if self.status else {}
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Json:
         return self.status.run.facts if self.status else {}
 
     @property
@@ -54,7 +46,7 @@ class RunSummary:
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunSummary]:
-    """Each is named by what tells its path from the others'."""
+    """Read the runs, and name each by what tells its path from the others'."""
     unique = {folder.resolve(): folder for folder in folders}
     common = os.path.commonpath([place.parent for place in unique])
     runs = []
@@ -73,9 +65,9 @@ class Comparison:
     metric: str
     ranks: dict[str, int]
     """Of the finished runs, by name."""
-    obstacles: list[str]
-    """Why there are no ranks."""
-    settings: dict[str, dict[str, Any]]
+    mismatches: list[str]
+    """The conditions of evaluation in which the runs differ. With any, there are no ranks."""
+    settings: dict[str, Json]
     """Run's name -> those that differ between the runs."""
 
     @classmethod
@@ -83,63 +75,67 @@ class Comparison:
         known = {key for run in runs for key in run.evaluation}
         if metric != LOSS and metric not in known:
             raise UserError(f"No run has the evaluation metric '{metric}'.{did_you_mean(metric, known)}")
-        values = {run.name: run.evaluation.get(metric) for run in runs}
-        obstacles = _obstacles([run for run in runs if metric in run.evaluation], metric)
+        mismatches = _mismatches([run for run in runs if metric in run.evaluation], metric)
         sign = -1 if _mode(runs, metric) == "max" else 1
-        finished = [run.name for run in runs if run.state == "finished" and not obstacles]
-        scores = {name: sign * value for name in finished if (value := values[name]) is not None}
+        ranked = [run for run in runs if run.state == "finished" and not mismatches]
+        values = {run.name: run.evaluation.get(metric) for run in ranked}
+        scores = {name: sign * value for name, value in values.items() if value is not None}
         ranks = {name: 1 + sum(other < score for other in scores.values()) for name, score in scores.items()}
         ordered = sorted(runs, key=lambda run: ranks.get(run.name, len(runs) + 1))
-        return cls(ordered, metric, ranks, obstacles, _differing_settings(runs))
+        return cls(ordered, metric, ranks, mismatches, _differing_settings(runs))
 
-    def other_metrics(self) -> list[str]:
-        """The losses on single sets by which all the runs can be ranked."""
-        runs = [run for run in self.runs if run.evaluation]
-        shared = [key for key in runs[0].evaluation if all(key in run.evaluation for run in runs)] if runs else []
-        return [key for key in shared if key.endswith("/loss") and not _obstacles(runs, key)]
+    def why_not_ranked(self) -> str:
+        """Say why nothing is ranked, and what can be done. Empty if the runs are comparable."""
+        if not self.mismatches:
+            return ""
+        mend = "To measure them alike, run `pretrain eval` on each with the same settings."
+        evaluated = [run for run in self.runs if run.evaluation]
+        for key in evaluated[0].evaluation:
+            is_shared_loss = key.endswith("/loss") and all(key in run.evaluation for run in evaluated)
+            if is_shared_loss and not _mismatches(evaluated, key):
+                mend = f"They share a validation set: rank them with --metric {as_text(key)}."
+                break
+        opening = f"Not ranked: {as_text(self.metric)} does not measure the same thing in these runs, which differ in"
+        return "\n".join([opening, *(f"  {line}" for line in self.mismatches), mend])
 
 
-def as_text(value: Any) -> str:
-    """A setting on one line, without characters that a terminal would obey."""
+def as_text(value: object) -> str:
+    """Write a setting on one line, without characters that a terminal would obey."""
     return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
 
 
 def _mode(runs: list[RunSummary], metric: str) -> str:
-    """Only the runs' own settings can tell for a metric of the user's."""
+    """Tell whether min or max is best. For a metric of the user's, only the runs' own settings can."""
     told = [run.settings["eval.best_mode"] for run in runs if run.settings.get("eval.best_metric") == metric]
     return BEST_MODES.get(metric.rpartition("/")[2]) or next(iter(told), "min")
 
 
-def _differing_settings(runs: list[RunSummary]) -> dict[str, dict[str, Any]]:
+def _differing_settings(runs: list[RunSummary]) -> dict[str, Json]:
     shown = {run.name: _shown_settings(run) for run in runs if run.settings}
-
-    def differs(key: str) -> bool:
-        values = {json.dumps(settings.get(key), sort_keys=True) for settings in shown.values()}
-        return len(values) > 1 and not (key in SAME_AS_AUTO and values == {'"auto"', json.dumps(SAME_AS_AUTO[key])})
-
-    keys = [key for key in dict.fromkeys(key for settings in shown.values() for key in settings) if differs(key)]
+    keys = [
+        key
+        for key in dict.fromkeys(key for settings in shown.values() for key in settings)
+        if len({json.dumps(settings.get(key), sort_keys=True) for settings in shown.values()}) > 1
+    ]
     return {run.name: {key: shown.get(run.name, {}).get(key) for key in keys} for run in runs}
 
 
-def _shown_settings(run: RunSummary) -> dict[str, Any]:
-    """With the corpora by name, where the record has their fingerprints."""
+def _shown_settings(run: RunSummary) -> Json:
+    """Return the settings with the corpora by name, where the run has stored their fingerprints."""
     settings = {key: value for key, value in run.settings.items() if key != "out"}
-    if weights := settings.pop("data.fingerprints", None):
-        settings["data"] = _mixture(run, weights)
+    shares = settings.pop("data.fingerprints", None)
+    if shares:
+        names = {corpus["fingerprint"]: name for name, corpus in run.facts.get("corpora", {}).items()}
+        settings["data"] = ", ".join(
+            f"{names.get(key, 'corpus')} ({key[:SHORT_FINGERPRINT]})" + (f" {share:.4g}" if len(shares) > 1 else "")
+            for key, share in sorted(shares.items())
+        )
         settings["data.tokenizer"] = settings["data.tokenizer"][:SHORT_FINGERPRINT]
     return settings
 
 
-def _mixture(run: RunSummary, shares: dict[str, float]) -> str:
-    names = {corpus["fingerprint"]: name for name, corpus in run.facts.get("corpora", {}).items()}
-    return ", ".join(
-        f"{names.get(key, 'corpus')} ({key[:SHORT_FINGERPRINT]})" + (f" {share:.4g}" if len(shares) > 1 else "")
-        for key, share in sorted(shares.items())
-    )
-
-
-def _obstacles(runs: list[RunSummary], metric: str) -> list[str]:
-    """A line for each condition of the evaluation that the runs do not share."""
+def _mismatches(runs: list[RunSummary], metric: str) -> list[str]:
+    """Return a line for each condition of the evaluation that the runs do not share."""
     conditions = {run.name: _conditions(run, metric) for run in runs}
     lines = []
     for label in dict.fromkeys(label for own in conditions.values() for label in own):
@@ -156,56 +152,44 @@ def _some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
-def _conditions(run: RunSummary, metric: str) -> dict[str, Any]:
-    """All that the metric depends on, besides the model."""
+def _conditions(run: RunSummary, metric: str) -> Json:
+    """Return all that the metric depends on, besides the model."""
     settings = run.settings
     set_name = metric.removeprefix("eval/").rpartition("/")[0]
+    set_path = settings.get(f"eval.sets.{set_name}")
     if "task" in settings:
-        return _finetuning_conditions(run, set_name, metric)
-    objective = settings["objective.name"]
-    shares = _validation_shares(run, set_name)
+        conditions = {"objective": settings["task"], "validation set": set_path or settings["data.validation"]}
+        if settings["task"] == "text-to-text" and metric.endswith(("/loss", "/perplexity")):
+            conditions["model, and so perhaps tokenizer"] = settings["model.name"]  # the loss is one of tokens
+        return conditions
+
+    # How much each corpus counts in the metric. A source's name plays no part.
+    sets = run.facts["validation"]["sets"]
+    if set_name in sets:
+        shares = {sets[set_name]["fingerprint"][:SHORT_FINGERPRINT]: 1.0}
+    elif set_path:  # all that the first release stored
+        shares = {set_path: 1.0}
+    else:
+        shares = {each["fingerprint"][:SHORT_FINGERPRINT]: each["share"] for each in sets.values() if each["share"]}
+    named_shares = [f"{key} {share:.4g}" if share < 1 else key for key, share in sorted(shares.items())]
+
     block_size = run.facts["validation"]["block_size"]
+    most_blocks = settings["eval.max_blocks"]
+    tokens = max((corpus["tokens"]["validation"] for corpus in run.facts.get("corpora", {}).values()), default=0)
+    if not set_path and 0 < tokens <= most_blocks * (block_size - FRAMING_TOKENS):  # a named set's size is not stored
+        most_blocks = "all"
+
+    objective = settings["objective.name"]
     conditions = {
         "objective": objective,
         "tokenizer": settings["data.tokenizer"][:SHORT_FINGERPRINT],
-        "validation set": ", ".join(f"{key} {share:.4g}" if share < 1 else key for key, share in shares.items()),
+        "validation set": ", ".join(named_shares),
         "block size": block_size,
         "data.isolate_documents": settings["data.isolate_documents"],
-        "eval.max_blocks": "all" if _takes_every_block(run, set_name, block_size) else settings["eval.max_blocks"],
+        "eval.max_blocks": most_blocks,
     }
     if ":" in objective:  # the user's own is evaluated as it is trained
         return conditions | {key: value for key, value in settings.items() if key.startswith("objective.")}
     if objective != "causal":
         conditions["eval.mask_rate"] = settings["eval.mask_rate"]
-    return conditions
-
-
-def _validation_shares(run: RunSummary, set_name: str) -> dict[str, float]:
-    """Fingerprint -> how much that corpus counts in the metric. A source's name plays no part."""
-    sets = run.facts["validation"]["sets"]
-    if set_name in sets:
-        return {sets[set_name]["fingerprint"][:SHORT_FINGERPRINT]: 1.0}
-    if path := run.settings.get(f"eval.sets.{set_name}"):  # all that earlier releases recorded
-        return {path: 1.0}
-    return dict(
-        sorted((each["fingerprint"][:SHORT_FINGERPRINT], each["share"]) for each in sets.values() if each["share"])
-    )
-
-
-def _takes_every_block(run: RunSummary, set_name: str, block_size: int) -> bool:
-    """Then a larger eval.max_blocks would change nothing."""
-    if f"eval.sets.{set_name}" in run.settings:  # its size is not recorded
-        return False
-    tokens = max((corpus["tokens"]["validation"] for corpus in run.facts.get("corpora", {}).values()), default=0)
-    return 0 < tokens <= run.settings["eval.max_blocks"] * (block_size - FRAMING_TOKENS)
-
-
-def _finetuning_conditions(run: RunSummary, set_name: str, metric: str) -> dict[str, Any]:
-    settings = run.settings
-    conditions = {
-        "objective": settings["task"],
-        "validation set": settings.get(f"eval.sets.{set_name}") or settings["data.validation"],
-    }
-    if settings["task"] == "text-to-text" and metric.endswith(("/loss", "/perplexity")):
-        conditions["model, and so perhaps tokenizer"] = settings["model.name"]  # the loss is one of tokens
     return conditions

@@ -5,16 +5,13 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import torch
 
 from data_prep.common.errors import OutOfMemoryError, UserError
 from pipeline.config import PretrainConfig, RunConfig
 from pipeline.config.phases import phase_configs
-from pipeline.experiments.estimates import estimate, evaluation_in_steps, run_size, step_counts
-from pipeline.experiments.footprint import weightless_model
-from pipeline.experiments.machines import Machines
+from pipeline.experiments.estimates import Plan, estimate, evaluation_in_steps, named_machine, run_size, step_counts
 from pipeline.interface import Step
 from pipeline.launch.processes import Processes
 from pipeline.model.adapting.vocabulary import check_tokenizer
@@ -22,12 +19,14 @@ from pipeline.model.loading.pretrained import weight_files
 from pipeline.optim.groups import group_rules
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.saved_run import SavedRun
-from pipeline.system.hardware import free_memory, peak_memory, total_memory
+from pipeline.system.hardware import free_memory, has_native_bf16, peak_memory, total_memory
 from pipeline.system.notices import byte_size
+from pipeline.system.parameters import parameter_count
 from pipeline.system.signals import Stop
 from pipeline.tasks import make_task
 from pipeline.training.announcement import forecast
 from pipeline.training.assemble import assemble
+from pipeline.training.memory import Machine, weightless_model
 from pipeline.training.resuming import changed_settings, new_run, resumed_run, starting_point
 from pipeline.training.startup import Startup, start_up
 from pipeline.training.stepper import Stepper
@@ -40,15 +39,15 @@ ENOUGH_S = 8.0  # for all phases together
 ELSEWHERE = "For an estimate that needs no memory here, name the hardware, as in --nodes 2 --gpus a100:8."
 
 
-def plan_elsewhere(config: PretrainConfig, nodes: int, gpus: str | None, utilisation: float) -> dict[str, Any]:
-    machines = Machines.named(config, nodes, gpus)
+def plan_elsewhere(config: PretrainConfig, nodes: int, gpus: str | None, utilisation: float) -> Plan:
+    machine = named_machine(config, nodes, gpus)
     startup = start_up(config, make_task, Processes())
     run = new_run(startup)
     forecast(startup.task, run)
-    return estimate(startup, run, machines, utilisation)
+    return estimate(startup, run, machine, utilisation)
 
 
-def plan(config: RunConfig) -> dict[str, Any]:
+def plan(config: RunConfig) -> Plan:
     """Take a few real steps of each phase, and work out what the run costs, whatever `out` may already hold."""
     processes = Processes.join(config.train.timeout_minutes)
     startup = start_up(config, make_task, processes)
@@ -70,8 +69,9 @@ def plan(config: RunConfig) -> dict[str, Any]:
     evaluating_s = step_s[0] * evaluation_in_steps(startup.task, phases, run.steps)
     flops = sum(len(each.steps) * parts.monitor.flops(each.batch_size, *step_counts(each)) for each in phases)
     (checkpoint_bytes,) = processes.sum([sum(piece.data.nbytes for piece in parts.engine.pieces().values())])
-    size = run_size(config, parts.engine.model, phases, int(checkpoint_bytes))
-    return size | {
+    size = run_size(startup.task, parts.engine.model, phases, int(checkpoint_bytes))
+    return {
+        **size,
         "estimated": False,
         "processes": processes.count,
         "peak_memory_bytes": max(processes.gather(peak_memory(processes.device))),
@@ -83,39 +83,42 @@ def plan(config: RunConfig) -> dict[str, Any]:
 
 
 def _check_fits(startup: Startup, run: SavedRun) -> None:
-    """A host that runs out of memory kills the process without a word. A GPU says so, and is left to."""
-    machines = Machines.here(startup.processes)
-    found = estimate(startup, run, machines, utilisation=1)
-    if machines.device.type == "cpu":
-        needed = machines.per_node * found["peak_memory_bytes"]
-    else:
-        needed = 4 * found["parameters"] * (1 if startup.strategy.shards_weights else machines.per_node)
-    if needed > (free := free_memory(torch.device("cpu"))):
+    """Refuse a model that the host cannot hold, since it would kill the process without a word. A GPU says so."""
+    processes = startup.processes
+    per_node = processes.local_count
+    cpu = torch.device("cpu")
+    free = free_memory(cpu)
+    parameters = parameter_count(weightless_model(startup.task.model))
+    needed = 4 * parameters * (1 if startup.strategy.shards_weights else per_node)
+    if processes.device.type == "cpu":
+        here = Machine(cpu, processes.count, per_node, "CPU", has_native_bf16(cpu), room=free // per_node)
+        needed = per_node * estimate(startup, run, here, utilisation=1)["peak_memory_bytes"]
+    if needed > free:
         raise OutOfMemoryError(
-            f"This model has {found['parameters']:,} parameters. To take its steps here would need about "
+            f"This model has {parameters:,} parameters. To take its steps here would need about "
             f"{byte_size(needed)} of host memory, and {byte_size(free)} is free.\n{ELSEWHERE}"
         )
 
 
 def _timed_steps(stepper: Stepper, phases: list[Phase], timings: list[list[float]]) -> Generator[Step, None, None]:
-    """Notes the seconds of each phase's first steps, until there are enough."""
+    """Yield each phase's first steps, and add their seconds to `timings`, until there are enough."""
     for phase in phases:
-        timings.append(seconds := [])
+        seconds: list[float] = []
+        timings.append(seconds)
         start = time.perf_counter()
         for step in stepper.bare_steps(phase.steps[: WARM_STEPS + MOST_TIMED]):
             yield step
             stepper.parts.monitor.after_step(stepper.outcome, {}, is_last=False)
             seconds.append(time.perf_counter() - start)
             timed = seconds[WARM_STEPS:]
-            if stepper.accelerator.processes.sum([len(timed) >= FEWEST_TIMED and sum(timed) > ENOUGH_S / len(phases)])[
-                0
-            ]:
+            has_enough = len(timed) >= FEWEST_TIMED and sum(timed) > ENOUGH_S / len(phases)
+            if any(stepper.accelerator.processes.gather(has_enough)):
                 break
             start = time.perf_counter()
 
 
 @dataclass(frozen=True)
-class Prospect:
+class NextStart:
     """A run as its next start would find it."""
 
     startup: Startup
@@ -127,12 +130,13 @@ class Prospect:
     """Whether its last start, with the same settings, ended so."""
 
 
-def preflight(config: RunConfig) -> Prospect:
-    """Finds, without loading weights, what would stop a job in the queue or the last run of a sweep."""
+def preflight(config: RunConfig) -> NextStart:
+    """Find, without loading weights, what would stop a job in the queue or the last run of a sweep."""
     folder = RunFolder(config.folder)
     folder.check_is_free_or_ours()
     startup = start_up(config, make_task, Processes(), folder.path)
-    if (model := startup.task.model).is_stock:  # the patterns of model.freeze, model.lora and optim.groups
+    model = startup.task.model
+    if model.is_stock:  # the patterns of model.freeze, model.lora and optim.groups
         group_rules(weightless_model(model), [each.optim.groups for each in phase_configs(config)])
     status = folder.read_status()
     if status and status.saved_step:
@@ -140,13 +144,14 @@ def preflight(config: RunConfig) -> Prospect:
     else:
         run, checkpoint = starting_point(startup, folder)
         if not checkpoint and model.is_continued:
-            check_tokenizer(config.model, model.tokenizer, model.architecture.vocab_size)
+            if model.has_corpus_tokenizer:
+                check_tokenizer(config.model, model.tokenizer, model.architecture.vocab_size)
             fetch_weights(str(config.model.name))
     if not status:
-        return Prospect(startup, run, run.first_step, is_finished=False, has_diverged=False)
+        return NextStart(startup, run, run.first_step, is_finished=False, has_diverged=False)
     is_same = status.run.steps == run.steps and not changed_settings(startup, status.run)
     is_finished = is_same and status.state == "finished" and not folder.missing_from_model()
-    return Prospect(startup, run, status.saved_step or run.first_step, is_finished, is_same and status.diverged)
+    return NextStart(startup, run, status.saved_step or run.first_step, is_finished, is_same and status.diverged)
 
 
 def fetch_weights(name: str) -> None:

@@ -2,18 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import product
 from math import prod
 from pathlib import Path
 
-import xxhash
-
 from data_prep.common.errors import UserError
 from pipeline.config import PretrainConfig
 from pipeline.config.loader import flat_settings
+from pipeline.experiments.sweeps import Sweep, config_in, digest, naming
 from pipeline.runs.settings import config_from_arguments
 
 TRY_HELP = "a setting and its values, as optim.lr=1e-3,3e-3 or 'optim.betas=[0.9,0.95],[0.9,0.98]'; may be repeated"
@@ -25,16 +22,11 @@ OF_THE_WHOLE_SWEEP = ("out", "train.time_limit_minutes")
 PIECES = re.compile(r"""(?<!\w)"[^"]*"|(?<!\w)'[^']*'|\\[^,]|.""", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Sweep:
-    folder: Path
-    runs: list[PretrainConfig]
-
-
-def load_sweep(settings: Sequence[str], tries: Sequence[str]) -> Sweep:
-    """`settings` are the arguments that all runs share."""
+def load_sweep(settings: Sequence[str], tries: Sequence[str]) -> Sweep[PretrainConfig]:
+    """Load the config of every combination. `settings` are the arguments that all runs share."""
     tried = _tried_values(tries, settings)
-    if (count := prod(map(len, tried.values()))) > MOST_RUNS:
+    count = prod(map(len, tried.values()))
+    if count > MOST_RUNS:
         raise UserError(f"These are {count:,} combinations, and a sweep takes {MOST_RUNS:,} at most. Try fewer.")
     runs: dict[Path, PretrainConfig] = {}
     for values in product(*tried.values()):
@@ -46,18 +38,8 @@ def load_sweep(settings: Sequence[str], tries: Sequence[str]) -> Sweep:
         out = config.folder / _folder_name(chosen, config)
         if out in runs:
             raise UserError(f"--try gives the run {out.name} twice. Name each value once.")
-        # Once more, since a run that has begun keeps the preset that it began with.
-        runs[out] = config_from_arguments(PretrainConfig, [*arguments, f"--out={str(out).replace('$', '$$')}"])
+        runs[out] = config_in(out, PretrainConfig, arguments)
     return Sweep(config.folder, list(runs.values()))
-
-
-@contextmanager
-def naming(combination: str) -> Iterator[None]:
-    """Around a check of one run."""
-    try:
-        yield
-    except UserError as error:
-        raise type(error)(f"{combination}: {error}\nNo run was started.") from error
 
 
 def _tried_values(tries: Sequence[str], settings: Sequence[str]) -> dict[str, list[str]]:
@@ -79,7 +61,7 @@ def _tried_values(tries: Sequence[str], settings: Sequence[str]) -> dict[str, li
 
 
 def split_values(text: str, place: str) -> list[str]:
-    """At the commas outside brackets and quotes. Not by YAML, to which a path such as ${DATA}/web is no list item."""
+    """Split at the commas outside brackets and quotes. YAML would not take ${DATA}/web as an item of a list."""
     values = [""]
     depth = 0
     for piece in PIECES.findall(text):
@@ -97,23 +79,20 @@ def split_values(text: str, place: str) -> list[str]:
 
 
 def _folder_name(chosen: dict[str, str], config: PretrainConfig) -> str:
-    """The same however the values are spelt or ordered, so that a sweep with more of them finds its earlier runs."""
+    """Name a run alike however its values are spelt or ordered, so that a larger sweep finds its earlier runs."""
     settings = flat_settings(config)
     parts = []
     for key, text in chosen.items():
-        key = spelt if (spelt := key.replace("-", "_")) in settings else key
+        if key.replace("-", "_") in settings:
+            key = key.replace("-", "_")
         value = settings.get(key, text)  # a whole section has no single value
         written = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
         parts.append(f"{_readable(key, LONGEST_NAME)}={_readable(written, LONGEST_VALUE)}")
     name = ",".join(sorted(parts))
-    return name if len(name) <= LONGEST_NAME else f"{name[:LONGEST_NAME]}-{_digest(name)}"
+    return name if len(name) <= LONGEST_NAME else f"{name[:LONGEST_NAME]}-{digest(name)}"
 
 
 def _readable(text: str, longest: int) -> str:
-    """Distinct for distinct texts, and safe as part of a file's name. Of a path, the end says most."""
+    """Make text safe as part of a file's name, and keep distinct texts distinct. Of a path, the end says most."""
     plain = re.sub(r"[^\w.+-]+", "_", text, flags=re.ASCII)[-longest:]
-    return text if plain == text else f"{plain.strip('_.')}-{_digest(text)}"
-
-
-def _digest(text: str) -> str:
-    return xxhash.xxh3_64_hexdigest(text.encode(errors="surrogateescape"))[:6]
+    return text if plain == text else f"{plain.strip('_.')}-{digest(text)}"

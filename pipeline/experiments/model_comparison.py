@@ -1,15 +1,16 @@
 """The result of `finetune compare`: each model's mean and spread on each set, and its difference from the first."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from pipeline.config import BEST_MODES
+from pipeline.experiments.pages import Page, Table
 from pipeline.finetuning.example_scores import Scores, resamples
 from pipeline.finetuning.kinds.kind import Kind
+from pipeline.finetuning.settings import REGRESSION
 from pipeline.finetuning.splits import VALIDATION, Splits
 
 NO_DIFFERENCE = "no detectable difference"
@@ -19,18 +20,70 @@ SEED_DRAWS = 50  # for each draw: they cost little, and the tails of t are long
 
 
 @dataclass(frozen=True)
+class FinishedRun:
+    folder: Path
+    seed: int
+    metrics: dict[str, float]
+    scores: dict[str, Scores]
+    """By what the keys of a set's metrics begin with: eval/ or eval/NAME/."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    std: float
+    values: list[float]
+
+
+@dataclass(frozen=True)
 class Difference:
     mean: float
     low: float
     high: float
+    verdict: str
 
-    @property
-    def is_detectable(self) -> bool:
-        return self.low > 0 or self.high < 0
+
+@dataclass(frozen=True)
+class ModelComparison:
+    """What comparison.json holds. `runs`, `metrics` and `differences` are by model."""
+
+    task: str
+    baseline: str
+    seeds: list[int]
+    examples: int
+    sets: dict[str, int]
+    confidence: float
+    runs: dict[str, list[str]]
+    metrics: dict[str, dict[str, Spread]]
+    majority: dict[str, float]
+    differences: dict[str, dict[str, Difference]]
+    warnings: list[str]
+
+    def page(self) -> Page:
+        keys = list(self.metrics[self.baseline])
+        named_sets = [
+            (name, count, [key for key in keys if key.startswith(f"eval/{name}/")]) for name, count in self.sets.items()
+        ]
+        validation_keys = [key for key in keys if not any(key in own for _, _, own in named_sets)]
+        tables = []
+        for name, count, keys in [(VALIDATION, self.examples, validation_keys), *named_sets]:
+            rows = [["model", *keys]]
+            for model, spreads in self.metrics.items():
+                rows.append([model, *(f"{spreads[key].mean:.4f} ± {spreads[key].std:.4f}" for key in keys)])
+            guesses = [f"{self.majority[key]:.4f}" if key in self.majority else "" for key in keys]
+            rows.append(["(the mean)" if self.task == REGRESSION else "(majority class)", *guesses])
+            title = f"Mean ± standard deviation over {len(self.seeds)} seeds, on {count:,} {name} examples"
+            tables.append(Table(title, rows))
+        for model, differences in self.differences.items():
+            rows = [["metric", "mean", "interval", "verdict"]]
+            for key, each in differences.items():
+                rows.append([key, f"{each.mean:+.4f}", f"[{each.low:+.4f}, {each.high:+.4f}]", each.verdict])
+            tables.append(Table(f"{model} minus {self.baseline}, with a {self.confidence:.0%} interval", rows))
+        return Page(f"Models compared, task {self.task}", tables, self.warnings)
 
 
 def paired_differences(first: Sequence[Scores], second: Sequence[Scores], draws: int = DRAWS) -> dict[str, Difference]:
-    """`second` minus `first` for each metric. Both hold one run for each seed, scored on the same examples.
+    """Return `second` minus `first` for each metric. Both hold one run for each seed, scored on the same examples.
 
     Two things could have come out otherwise: which examples were held out, and the seeds. A draw resamples the
     examples, alike for all runs, and adds the seeds' error from Student's t. Resampling a few seeds instead would
@@ -48,72 +101,61 @@ def paired_differences(first: Sequence[Scores], second: Sequence[Scores], draws:
     observed = by_seed()
     resampled = np.array([by_seed(weights).mean(axis=0) for weights in resamples(count, draws, random)])
     seed_errors = random.standard_t(seeds - 1, (SEED_DRAWS, draws, 1)) * observed.std(axis=0, ddof=1) / seeds**0.5
-    low, high = np.quantile(resampled + seed_errors, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], (0, 1)).tolist()
-    return dict(zip(names, map(Difference, observed.mean(axis=0).tolist(), low, high), strict=True))
+    lows, highs = np.quantile(resampled + seed_errors, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], (0, 1)).tolist()
+
+    differences = {}
+    for name, mean, low, high in zip(names, observed.mean(axis=0).tolist(), lows, highs, strict=True):
+        verdict = NO_DIFFERENCE
+        if low > 0 or high < 0:
+            verdict = "better" if (low > 0) == (BEST_MODES[name] == "max") else "worse"
+        differences[name] = Difference(mean, low, high, verdict)
+    return differences
 
 
-@dataclass(frozen=True)
-class FinishedRun:
-    folder: Path
-    seed: int
-    metrics: dict[str, float]
-    scores: dict[str, Scores]  # by what the keys of a set's metrics begin with: eval/ or eval/NAME/
-
-
-def summarise(runs: dict[str, list[FinishedRun]], splits: Splits, kind: Kind) -> dict[str, Any]:
-    """`runs` has each model's runs, in the same order of seeds."""
-    (baseline, first), *rest = runs.items()
+def compare_models(runs: dict[str, list[FinishedRun]], splits: Splits, kind: Kind) -> ModelComparison:
+    """Compare each model with the first. `runs` has each model's runs, in the same order of seeds."""
+    baseline, *others = runs
+    first = runs[baseline]
     everyone = [run for own in runs.values() for run in own]
     keys = [key for key in first[0].metrics if all(key in run.metrics for run in everyone)]
+    metrics: dict[str, dict[str, Spread]] = {model: {} for model in runs}
+    warnings = []
+    for model, own in runs.items():
+        for key in keys:
+            values = [run.metrics[key] for run in own]
+            metrics[model][key] = Spread(float(np.mean(values)), float(np.std(values, ddof=1)), values)
+        faults = [run.scores["eval/"].collapse for run in own if run.scores["eval/"].collapse]
+        if faults:
+            warnings.append(
+                f"{model} {faults[0]} on the {VALIDATION} set in {len(faults)} of {len(own)} runs, so its scores and "
+                "differences say nothing about the model. Train for longer, or try another optim.lr."
+            )
+
+    majority = {}
+    differences: dict[str, dict[str, Difference]] = {model: {} for model in others}
     sets = {"eval/": splits.validation} | {f"eval/{name}/": examples for name, examples in splits.others.items()}
-    majority = {
-        prefix + name: value
-        for prefix, examples in sets.items()
-        for name, value in kind.score(examples, kind.majority(splits.train, examples)).metrics().items()
-        if name != "loss" or value  # only a regression's has one
-    }
-    return {
-        "task": kind.name,
-        "baseline": baseline,
-        "seeds": [run.seed for run in first],
-        "examples": len(splits.validation),
-        "sets": {name: len(examples) for name, examples in splits.others.items()},
-        "confidence": CONFIDENCE,
-        "runs": {model: [str(run.folder) for run in own] for model, own in runs.items()},
-        "metrics": {
-            model: {key: _spread([run.metrics[key] for run in own]) for key in keys} for model, own in runs.items()
-        },
-        "majority": majority,
-        "differences": {model: _differences(first, own) for model, own in rest},
-        "warnings": [*filter(None, (_collapse(model, own) for model, own in runs.items())), *map(str, splits.leaks)],
-    }
+    for prefix, examples in sets.items():
+        for name, value in kind.score(examples, kind.majority(splits.train, examples)).metrics().items():
+            if name != "loss" or value:  # only a regression's guess has a loss
+                majority[prefix + name] = value
+        ours = [run.scores[prefix] for run in first]
+        for model in others:
+            theirs = [run.scores[prefix] for run in runs[model]]
+            found = paired_differences(ours, theirs, DRAWS)
+            if not np.array_equal(ours[0].targets, theirs[0].targets):
+                del found["loss"]  # a loss per token means something else under another tokenizer
+            differences[model] |= {prefix + name: difference for name, difference in found.items()}
 
-
-def _spread(values: list[float]) -> dict[str, Any]:
-    return {"mean": float(np.mean(values)), "std": float(np.std(values, ddof=1)), "values": values}
-
-
-def _differences(first: list[FinishedRun], second: list[FinishedRun]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for prefix in first[0].scores:
-        ours, theirs = ([run.scores[prefix] for run in runs] for runs in (first, second))
-        differences = paired_differences(ours, theirs)
-        if not np.array_equal(ours[0].targets, theirs[0].targets):
-            del differences["loss"]  # a loss per token means something else under another tokenizer
-        found |= {prefix + name: asdict(d) | {"verdict": _verdict(name, d)} for name, d in differences.items()}
-    return found
-
-
-def _verdict(metric: str, difference: Difference) -> str:
-    if not difference.is_detectable:
-        return NO_DIFFERENCE
-    return "better" if (difference.low > 0) == (BEST_MODES[metric] == "max") else "worse"
-
-
-def _collapse(model: str, runs: list[FinishedRun]) -> str | None:
-    if not (faults := [fault for run in runs if (fault := run.scores["eval/"].collapse)]):
-        return None
-    return (
-        f"Warning: {model} {faults[0]} on the {VALIDATION} set in {len(faults)} of {len(runs)} runs, so its scores and "
-        "differences say nothing about the model. Train for longer, or try another optim.lr."
+    return ModelComparison(
+        task=kind.name,
+        baseline=baseline,
+        seeds=[run.seed for run in first],
+        examples=len(splits.validation),
+        sets={name: len(examples) for name, examples in splits.others.items()},
+        confidence=CONFIDENCE,
+        runs={model: [str(run.folder) for run in own] for model, own in runs.items()},
+        metrics=metrics,
+        majority=majority,
+        differences=differences,
+        warnings=[*warnings, *map(str, splits.leaks)],
     )

@@ -1,41 +1,144 @@
-"""Check the runs of a sweep, and train them one after the other."""
+"""Many runs in one folder: check them all, and train them one after the other. It imports torch only to do so."""
 
+import math
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from logging import LogRecord
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, NoReturn
 
-import torch
+import xxhash
 
 from data_prep.common.errors import UserError, as_mistake
 from data_prep.common.notices import log, only_notices
-from pipeline.config import PretrainConfig
-from pipeline.experiments.dry_runs import Prospect, preflight
-from pipeline.experiments.grid import Sweep, naming
+from pipeline.config.loader import Config
 from pipeline.launch.failures import WorkerError
+from pipeline.launch.ranks import own_place
 from pipeline.runs.folder import RunFolder
-from pipeline.system.hardware import release_memory
-from pipeline.system.signals import Stop
+from pipeline.runs.settings import config_from_arguments
+from pipeline.system.imports import importing
+from pipeline.system.signals import STOPPED_STATUS, Stop, signals_blocked
 from pipeline.tasks import train
 
+if TYPE_CHECKING:
+    from pipeline.experiments.dry_runs import NextStart
 
-def open_runs(sweep: Sweep) -> Iterator[tuple[PretrainConfig, Prospect]]:
-    """Checks every run, and yields those that have steps left to take."""
-    if RunFolder(sweep.folder).holds_run() or sweep.folder.is_file():
+
+@dataclass(frozen=True)
+class Sweep(Generic[Config]):
+    folder: Path
+    runs: list[Config]
+    started: float = field(default_factory=time.monotonic)
+    """train.time_limit_minutes is for the whole sweep, and counts from here."""
+
+    def name_of(self, run: Config) -> str:
+        return str(run.folder.relative_to(self.folder))
+
+
+def config_in(out: Path, schema: type[Config], arguments: Sequence[str]) -> Config:
+    """Load the config of the run in `out`. One that has begun keeps the defaults and the preset that it began with."""
+    return config_from_arguments(schema, [*arguments, f"--out={str(out).replace('$', '$$')}"])
+
+
+def digest(text: str) -> str:
+    """Return six characters that keep the folders of like names apart."""
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="surrogateescape"))[:6]
+
+
+def open_runs(sweep: Sweep[Config]) -> Iterator[tuple[Config, "NextStart"]]:
+    """Check every run, and yield those that have work left."""
+    with importing(), signals_blocked():
+        from pipeline.experiments.dry_runs import preflight
+        from pipeline.model.build import model_fingerprint
+
+    has_begun = any(config.folder.is_dir() for config in sweep.runs)
+    if sweep.folder.is_file() or (RunFolder(sweep.folder).holds_run() and not has_begun):
         raise UserError(f"{sweep.folder} is a run or a file. A sweep needs a folder for its runs: choose another out.")
-    said: set[str] = set()
     for config in sweep.runs:
-        with naming(config.folder.name), without_repeats(said):
-            prospect = preflight(config)
-        if prospect.has_diverged:  # the same settings would diverge in the same way
-            log.info(f"{config.folder.name} has diverged, and is not tried again unless you delete its folder.")
-        elif not prospect.is_finished:
-            yield config, prospect
+        with naming(sweep.name_of(config)):
+            status = RunFolder(config.folder).read_status()
+            began_with = status and status.saved_step and status.run.model_fingerprint
+            if began_with and model_fingerprint(config.model) not in (began_with, None):
+                raise UserError(
+                    f"{config.model.name} has changed since this run was trained from it, so later runs would start "
+                    f"from other weights. Delete its runs in {sweep.folder}, or set a new out."
+                )
+            start = preflight(config)
+        if start.has_diverged:  # the same settings would diverge in the same way
+            log.info(f"{sweep.name_of(config)} has diverged, and is not tried again unless you delete its folder.")
+        elif not start.is_finished:
+            yield config, start
 
 
-def without_repeats(said: set[str]) -> AbstractContextManager[None]:
-    """Drop the notices in `said`, and add the others to it. Most are the same for every run of a sweep."""
+def train_sweep(sweep: Sweep[Config], after_run: Callable[[Config], None] | None = None) -> list[str]:
+    """Check all runs and train those with work left. Returns the names of those that failed, but did not diverge."""
+    minutes = sweep.runs[0].train.time_limit_minutes
+    deadline = sweep.started + 60 * (minutes or math.inf)
+    # Processes of one launcher must go on or end together, and can agree on that only within a run.
+    is_alone = own_place().count == 1
+    failed = []
+    # One `stop` for all, or a signal during a run's last step would be forgotten.
+    with Stop(minutes and max(1e-9, (deadline - time.monotonic()) / 60)) as stop:
+        with importing(), signals_blocked():
+            import torch
+
+            from pipeline.system.hardware import release_memory
+        log.info(f"Checking {len(sweep.runs)} runs.")
+        runs = []
+        with without_repeats():
+            for config, _ in open_runs(sweep):
+                if is_alone and stop.reason:
+                    _exit_stopped()
+                runs.append(config)
+
+        for number, config in enumerate(runs, 1):
+            if is_alone and (stop.reason or (number > 1 and time.monotonic() > deadline)):
+                _exit_stopped()
+            log.info(f"\nRun {number} of {len(runs)}: {sweep.name_of(config)}")
+            try:
+                if not train(config, stop).finished:
+                    _exit_stopped()
+                if after_run and own_place().rank == 0:
+                    after_run(config)
+            except Exception as error:  # the other runs may be fine
+                if not is_alone:
+                    raise
+                explained = error if isinstance(error, WorkerError) else as_mistake(error)
+                log.info(f"error: {explained}" if explained else traceback.format_exc())
+                status = RunFolder(config.folder).read_status()
+                if not (status and status.diverged):
+                    failed.append(sweep.name_of(config))
+            torch.compiler.reset()  # or the shapes of earlier runs would use up the limit of recompilations
+            release_memory()
+    return failed
+
+
+def exit_if_failed(names: list[str]) -> None:
+    if names:
+        log.info(f"error: {', '.join(names)} failed, for the reason given above. The same command tries again.")
+        raise SystemExit(1)
+
+
+def _exit_stopped() -> NoReturn:
+    log.info("The sweep has stopped. Run the same command to resume.")
+    raise SystemExit(STOPPED_STATUS)
+
+
+@contextmanager
+def naming(run: str) -> Iterator[None]:
+    """Say which run a mistake was found in."""
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"{run}: {error}\nNo run was started.") from error
+
+
+def without_repeats() -> AbstractContextManager[None]:
+    """Give each notice once. Most are the same for every run of a sweep."""
+    said = set()
 
     def is_new(notice: LogRecord) -> bool:
         was_said = notice.getMessage() in said
@@ -43,25 +146,3 @@ def without_repeats(said: set[str]) -> AbstractContextManager[None]:
         return not was_said
 
     return only_notices(is_new)
-
-
-def train_each(runs: list[PretrainConfig], stop: Stop, deadline: float) -> list[str] | None:
-    """The names of those that failed other than by diverging, or None if the sweep was stopped before its end."""
-    failed = []
-    for number, config in enumerate(runs, 1):
-        if stop.reason or (number > 1 and time.monotonic() > deadline):
-            return None
-        log.info(f"\nRun {number} of {len(runs)}: {config.folder.name}")
-        try:
-            # One `stop` for all, or a signal during a run's last step would be forgotten.
-            if not train(config, stop).finished:
-                return None
-        except Exception as error:  # the other runs may be fine
-            is_explained = as_mistake(error) or (isinstance(error, WorkerError) and error)
-            log.info(f"error: {is_explained}" if is_explained else traceback.format_exc())
-            status = RunFolder(config.folder).read_status()
-            if not (status and status.diverged):
-                failed.append(config.folder.name)
-        torch.compiler.reset()  # or the shapes of earlier runs would use up the limit of recompilations
-        release_memory()
-    return failed

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from statistics import median
 
@@ -17,7 +18,7 @@ RECENT_STEPS = 10
 
 
 class Pace:
-    """The first step of each start compiles and warms up: it counts as `startup`, and not towards the speed."""
+    """Times the steps. The first of each start compiles and warms up: it counts as `startup`, and not as speed."""
 
     def __init__(self, peak_rate: float) -> None:
         self.peak_rate = peak_rate
@@ -60,13 +61,13 @@ class Pace:
         self._within_step = dict.fromkeys(ACTIVITIES, 0.0)
 
     def usual_wait(self) -> tuple[float, float]:
-        """Seconds of waiting for data and of work in a recent step. Medians, so that one hiccup is no habit."""
+        """Return the median seconds of waiting for data, and of work, in the recent steps."""
         if len(self._recent) < RECENT_STEPS // 2:
             return 0.0, 0.0
         return median(wait for wait, _ in self._recent), median(work for _, work in self._recent)
 
     def row(self, steps_left: int) -> Row:
-        """Speed since the last row, and shares of the whole run's time."""
+        """Return the speed since the last row, and shares of the whole run's time."""
         (seconds, tokens, flops) = self._window
         self._window = [0.0, 0.0, 0.0]
         elapsed = sum(self.seconds.values())
@@ -77,25 +78,36 @@ class Pace:
         return row | {"perf/elapsed_s": elapsed}
 
 
-# Dense 16-bit TFLOP/s with fp32 accumulation, as the makers state them. The first match counts.
-GPU_PEAKS = {
-    r"\bB200\b": 2250,
-    r"\bH[12]00\b.*NVL": 835,
-    r"\bH100\b.*PCIe": 756,
-    r"\bG?H[12]00\b": 989,
-    r"\bA100\b": 312,
-    r"\bL40S\b": 362,
-    r"\bL40\b": 181,
-    r"\bL4\b": 121,
-    r"\bA40$": 150,
-    r"\bA10G$": 70,
-    r"\bA10$": 125,
-    r"\bV100\b.*PCIe": 112,
-    r"\bV100.SXM": 125,
-    r"\bT4\b": 65,
-    r"RTX 4090$": 165,
-    r"RTX 3090$": 71,
-    r"\bMI300X\b": 1307,
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    gigabytes: int
+    """Of its smallest version."""
+    teraflops: dict[str, int]
+    """Dense 16-bit, with fp32 accumulation, as the maker states it. By the first pattern that its name matches."""
+    has_bf16: bool = True
+
+
+# By the word that clusters use for each.
+GPUS = {
+    "b200": Gpu("B200", 180, {r"\bB200\b": 2250}),
+    "gh200": Gpu("GH200", 96, {r"\bGH200\b": 989}),
+    "h200": Gpu("H200", 141, {r"\bH200\b.*NVL": 835, r"\bH200\b": 989}),
+    "h100": Gpu("H100", 80, {r"\bH100\b.*NVL": 835, r"\bH100\b.*PCIe": 756, r"\bH100\b": 989}),
+    "a100": Gpu("A100", 40, {r"\bA100\b": 312}),
+    "l40s": Gpu("L40S", 48, {r"\bL40S\b": 362}),
+    "l40": Gpu("L40", 48, {r"\bL40\b": 181}),
+    "l4": Gpu("L4", 24, {r"\bL4\b": 121}),
+    "a40": Gpu("A40", 48, {r"\bA40$": 150}),
+    "a10g": Gpu("A10G", 24, {r"\bA10G$": 70}),
+    "a10": Gpu("A10", 24, {r"\bA10$": 125}),
+    "v100s": Gpu("V100S", 32, {}, has_bf16=False),
+    "v100": Gpu("V100-SXM", 16, {r"\bV100\b.*PCIe": 112, r"\bV100.SXM": 125}, has_bf16=False),
+    "p100": Gpu("P100", 12, {}, has_bf16=False),
+    "t4": Gpu("T4", 16, {r"\bT4\b": 65}, has_bf16=False),
+    "rtx4090": Gpu("RTX 4090", 24, {r"RTX 4090$": 165}),
+    "rtx3090": Gpu("RTX 3090", 24, {r"RTX 3090$": 71}),
+    "mi300x": Gpu("MI300X", 192, {r"\bMI300X\b": 1307}),
 }
 SHARE_OF_A_CARD = r"MIG|-\d+[ABCQ]$"  # a partition, or a virtual GPU such as "NVIDIA A10-4Q"
 LONG_ENOUGH_S = 0.004
@@ -103,31 +115,33 @@ MATRIX_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 
 
 def peak_rate(device: torch.device, precision: str) -> float:
-    """FLOP/s."""
+    """Return the device's FLOP/s: as listed, or else as measured."""
     return listed_rate(device_name(device), precision) or matmul_rate(device, precision)
 
 
 def listed_rate(name: str, precision: str) -> float | None:
     if precision == "fp32" or re.search(SHARE_OF_A_CARD, name):
         return None
-    return next((peak * 1e12 for pattern, peak in GPU_PEAKS.items() if re.search(pattern, name, re.IGNORECASE)), None)
+    for gpu in GPUS.values():
+        for pattern, teraflops in gpu.teraflops.items():
+            if re.search(pattern, name, re.IGNORECASE):
+                return teraflops * 1e12
+    return None
 
 
 @cache
 def matmul_rate(device: torch.device, precision: str) -> float:
-    """The best FLOP/s of square matrix products, of growing size until one takes a few milliseconds."""
+    """Measure the best FLOP/s of square matrix products, of growing size until one takes a few milliseconds."""
     best = 0.0
     for size in MATRIX_SIZES:
         matrix = torch.linspace(-1, 1, size, device=device, dtype=DTYPES[precision]).repeat(size, 1)
         product = torch.empty_like(matrix)
-        seconds = min(_timed_product(matrix, product) for _ in range(4))
+        seconds = float("inf")
+        for _ in range(4):
+            start = time.perf_counter()
+            torch.mm(matrix, matrix, out=product)[0, 0].item()  # reading a value waits for the device
+            seconds = min(seconds, time.perf_counter() - start)
         best = max(best, 2 * size**3 / seconds)
         if seconds > LONG_ENOUGH_S:
             break
     return best
-
-
-def _timed_product(matrix: torch.Tensor, product: torch.Tensor) -> float:
-    start = time.perf_counter()
-    torch.mm(matrix, matrix, out=product)[0, 0].item()  # reading a value waits for the device
-    return time.perf_counter() - start

@@ -1,28 +1,27 @@
 """Settle each `auto` of the train and eval sections. What the user asked for by name is done or refused."""
 
 from dataclasses import replace
-from typing import Any
 
 from transformers import PreTrainedModel
 
 from data_prep.common.errors import UserError
 from pipeline.config import BEST_MODES, EvalConfig, RunConfig, TrainConfig
-from pipeline.config.settled import Execution, Goal, Strategy
+from pipeline.config.settled import Execution, Goal, Precision, Strategy
 from pipeline.data.batches import evened
 from pipeline.engines.deepspeed_settings import settle_zero
 from pipeline.launch.processes import Processes
 from pipeline.model.architecture import layer_configs
 from pipeline.model.fast.kernels import choose_kernels
-from pipeline.runs.saved_run import Choices
+from pipeline.runs.saved_run import Choices, Json
 from pipeline.system.hardware import (
     choose_attention_kernel,
-    choose_precision,
+    device_name,
     has_native_bf16,
     missing_compiler,
     reset_peak_memory,
     total_memory,
 )
-from pipeline.training.memory import Memory
+from pipeline.training.memory import Machine, Memory
 from pipeline.training.speedups import checked_conditions, first_reason, settle_flex, settle_speedups
 from pipeline.training.task import Phase, Task
 
@@ -38,6 +37,44 @@ def settle_strategy(asked: TrainConfig) -> Strategy:
 def settle_goal(asked: EvalConfig) -> Goal:
     usual = BEST_MODES.get(asked.best_metric.rpartition("/")[2], "min")
     return Goal(asked.best_metric, usual if asked.best_mode == "auto" else asked.best_mode)
+
+
+def settle_precision(task: Task, saved: Choices, processes: Processes) -> Precision:
+    """Choose the number type, for the run's processes or for a described machine."""
+    config = task.config
+    device = processes.device
+    asked = saved.precision if config.train.precision == "auto" else config.train.precision
+    has_bf16 = processes.has_bf16 if isinstance(processes, Machine) else has_native_bf16(device)
+    is_mixed = len(set(processes.gather(has_bf16))) > 1
+    if is_mixed and (asked is None or config.optim.name == "muon"):  # each process would choose its own number type
+        raise UserError("Only some of these devices have bf16. Set train.precision=fp16 or fp32, and do not use Muon.")
+    if asked == "bf16" and not has_bf16 and device.type != "cpu":
+        name = processes.name if isinstance(processes, Machine) else device_name(device)
+        raise UserError(
+            f"{name} has no bf16. Set train.precision to fp16 or fp32; "
+            "for a run begun in bf16, in a branch (train.branch_from and a new out)."
+        )
+    if asked or has_bf16:
+        return asked or "bf16"
+    return "fp32" if device.type == "cpu" or task.model.family.overflows_fp16 else "fp16"
+
+
+def settle_micro_batch(memory: Memory, saved: Choices) -> int:
+    """Size a phase's micro-batch: as asked, as an earlier start chose if that still fits, or as large as fits."""
+    phase = memory.phase
+    execution = memory.execution
+    processes = memory.processes
+    choose_attention_kernel(processes.device, execution.precision, phase.shape.longest)
+    size = phase.config.train.micro_batch_size
+    if size == "auto":
+        earlier = dict(enumerate([saved.micro_batch_size, *saved.later_micro_batch_sizes])).get(phase.index)
+        if not earlier or saved.layout != _layout(memory.task.config.train, execution, processes):
+            size = memory.rows_that_fit()
+        elif _may_have_less_room(saved.fitted, _fitted(execution, processes)):
+            size = min(earlier, memory.rows_that_fit())
+        else:
+            size = earlier
+    return evened(size, phase.batch_size, processes.count)
 
 
 def settle_execution(
@@ -57,11 +94,7 @@ def settle_execution(
     asked = config.train
     if asked.compile == "cuda_graphs" and (processes.device.type, strategy.name) != ("cuda", "ddp"):
         raise UserError("train.compile=cuda_graphs needs a CUDA device and train.strategy=ddp. Set train.compile=true.")
-    wish = saved.precision if asked.precision == "auto" else asked.precision
-    is_mixed = len(set(processes.gather(has_native_bf16(processes.device)))) > 1
-    if is_mixed and (wish is None or config.optim.name == "muon"):  # each process would choose its own number type
-        raise UserError("Only some of these devices have bf16. Set train.precision=fp16 or fp32, and do not use Muon.")
-    precision = choose_precision(wish, processes.device, task.model.family.overflows_fp16)
+    precision = settle_precision(task, saved, processes)
     if precision == "fp32" and "flash" in str(model.config._attn_implementation):
         raise UserError("Flash attention cannot run in fp32. Set model.attention=auto, or train.precision=bf16.")
     if not steps:
@@ -70,7 +103,7 @@ def settle_execution(
     choose_attention_kernel(processes.device, precision, widest.shape.longest)
     choose_kernels(layer_configs(model.config), processes.device, precision)
 
-    # By the first process alone, since the others' weights may be hollow.
+    # By the first process alone, since the others' weights may have only shapes.
     no_compiler = first_reason(processes, missing_compiler(processes.device))
     speedups = processes.on_main(
         lambda: settle_speedups(task, widest, saved, model, steps, processes, precision, no_compiler)
@@ -80,22 +113,11 @@ def settle_execution(
     if config.model.attention == "auto" and steps > 0:
         settle_flex(model, task, widest, first, processes)
 
-    has_metrics = bool(config.eval.metrics or config.log.metrics)
-    may_have_less_room = _may_have_less_room(saved.fitted, _fitted(first, processes))
-    saved_sizes = {}
-    if saved.layout == _layout(asked, first, processes):
-        saved_sizes = dict(enumerate([saved.micro_batch_size, *saved.later_micro_batch_sizes]))
     executions = []
     for phase in phases:
         execution = replace(first, batch_size=phase.batch_size, phase=phase.index)
-        choose_attention_kernel(processes.device, precision, phase.shape.longest)
-        memory = Memory(model, task, execution, config.optim, processes, trains=steps > 0, has_metrics=has_metrics)
-        size = phase.config.train.micro_batch_size
-        if size == "auto":
-            size = saved_sizes.get(phase.index) or memory.rows_that_fit()
-            if phase.index in saved_sizes and may_have_less_room:
-                size = min(size, memory.rows_that_fit())
-        executions.append(replace(execution, micro_batch_size=evened(size, phase.batch_size, processes.count)))
+        memory = Memory(model, task, execution, config.optim, processes, trains=steps > 0)
+        executions.append(replace(execution, micro_batch_size=settle_micro_batch(memory, saved)))
     choose_attention_kernel(processes.device, precision, phases[0].shape.longest)
     reset_peak_memory(processes.device)  # the search's peak is not the run's
     memory.warn_if_crowded()
@@ -117,8 +139,8 @@ def choices_to_save(config: RunConfig, execution: Execution, phases: list[Phase]
     )
 
 
-def _fitted(execution: Execution, processes: Processes) -> dict[str, Any] | None:
-    """The memory of the smallest GPU, and the further settings that decide what fits in it."""
+def _fitted(execution: Execution, processes: Processes) -> Json | None:
+    """Return the memory of the smallest GPU, and the further settings that decide what fits in it."""
     if processes.device.type == "cpu":
         return None
     zero = execution.strategy.zero
@@ -129,12 +151,12 @@ def _fitted(execution: Execution, processes: Processes) -> dict[str, Any] | None
     }
 
 
-def _may_have_less_room(then: dict[str, Any] | None, now: dict[str, Any] | None) -> bool:
+def _may_have_less_room(then: Json | None, now: Json | None) -> bool:
     if then and now:
         return now["memory"] < then["memory"] or now["settings"] != then["settings"]
     return then != now  # between a CPU and a GPU
 
 
-def _layout(asked: TrainConfig, execution: Execution, processes: Processes) -> list[Any]:
-    """What a chosen micro-batch size was right for."""
-    return [execution.batch_size, processes.count, asked.strategy, execution.speedups.gradient_checkpointing]
+def _layout(asked: TrainConfig, execution: Execution, processes: Processes) -> list[int | str]:
+    """List what a chosen micro-batch size was right for."""
+    return [asked.batch_size, processes.count, asked.strategy, execution.speedups.gradient_checkpointing]

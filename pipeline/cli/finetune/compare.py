@@ -7,69 +7,61 @@ without training again. The result is also saved in out, as comparison.md, compa
 
 import json
 import re
-import time
 from argparse import Namespace
 from collections.abc import Sequence
-from copy import deepcopy
+from dataclasses import asdict, replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
-
-import xxhash
 
 from data_prep.common.durable import user_path
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
 from pipeline.cli.shared import command_parser
+from pipeline.experiments.sweeps import Sweep, config_in, digest, exit_if_failed, train_sweep
 from pipeline.finetuning.settings import FinetuneConfig, check
 from pipeline.launch.ranks import own_place
 from pipeline.runs.folder import RunFolder
-from pipeline.runs.locate import locate
 from pipeline.runs.settings import config_from_arguments
 from pipeline.system.notices import report
-from pipeline.system.signals import STOPPED_STATUS
-from pipeline.tasks import train
 
 
 def main(arguments: Sequence[str]) -> None:
-    started = time.monotonic()
-    options, config = _parse(arguments)
-    seeds = range(config.seed, config.seed + options.seeds)
-    plan = [_run_config(config, model, seed) for seed in seeds for model in options.models]
-    check(plan[0])
-    task = _check_models(plan)
+    options, settings = _parse(arguments)
+    sweep = _load_sweep(settings, options.models, options.seeds)
     from pipeline.experiments.compared_runs import drop_checkpoints, finished_run
-    from pipeline.experiments.model_comparison import summarise
-    from pipeline.experiments.model_comparison_tables import as_text, save
-    from pipeline.finetuning.model import KINDS
+    from pipeline.experiments.model_comparison import compare_models
+    from pipeline.experiments.pages import save
+    from pipeline.finetuning.model import KINDS, task_of
     from pipeline.finetuning.splits import load_splits
-    from pipeline.system.hardware import release_memory
+    from pipeline.model.architecture import load_architecture
 
-    is_main = own_place().rank == 0
-    splits = load_splits(config, KINDS[task])
-    for number, run in enumerate(plan, 1):
-        log.info(f"Run {number} of {len(plan)}: {run.model.name}, seed {run.seed}")
-        if limit := config.train.time_limit_minutes:  # it is for the whole command
-            run.train.time_limit_minutes = max(1e-9, limit - (time.monotonic() - started) / 60)
-        was_finished = RunFolder(run.folder).is_finished()
-        result = train(run)
-        release_memory()
-        if not result.finished:
-            raise SystemExit(STOPPED_STATUS)
-        if is_main and not was_finished:
-            drop_checkpoints(run)
-    if not is_main:
+    configs = {model: [run for run in sweep.runs if run.model.name == model] for model in options.models}
+    tasks = {model: task_of(own[0], load_architecture(own[0].model)) for model, own in configs.items()}
+    if len(set(tasks.values())) > 1:
+        found = ", ".join(f"{model}: {task}" for model, task in tasks.items())
+        raise UserError(f"These models are for different tasks ({found}). Set --task=classification to compare them.")
+    kind = KINDS[tasks[options.models[0]]]
+    splits = load_splits(sweep.runs[0], kind)
+
+    exit_if_failed(train_sweep(sweep, after_run=drop_checkpoints))
+    if own_place().rank > 0:
         return
-    runs = {
-        model: [finished_run(run, splits.others) for run in plan if run.model.name == model] for model in options.models
-    }
-    summary = summarise(runs, splits, KINDS[task](splits.classes))
-    save(summary, config.folder)
-    log.info(f"Saved in {config.folder}: comparison.md, comparison.json and comparison.html.")
-    report(json.dumps(summary, indent=1) if options.json else as_text(summary))
+    diverged = [sweep.name_of(run) for run in sweep.runs if not RunFolder(run.folder).is_finished()]
+    if diverged:  # to leave out a model's worst seeds would flatter it
+        raise UserError(f"Nothing is compared, since {', '.join(diverged)} diverged. Lower optim.lr, in a new out.")
+
+    runs = {model: [finished_run(run, splits.others) for run in own] for model, own in configs.items()}
+    comparison = compare_models(runs, splits, kind(splits.classes))
+    page = comparison.page()
+    as_json = json.dumps(asdict(comparison), indent=1)
+    for suffix, text in (("json", as_json + "\n"), ("md", page.as_markdown()), ("html", page.as_html())):
+        save(sweep.folder / f"comparison.{suffix}", text)
+    log.info(f"Saved in {sweep.folder}: comparison.md, comparison.json and comparison.html.")
+    report(as_json if options.json else page.as_text())
 
 
-def _parse(arguments: Sequence[str]) -> tuple[Namespace, FinetuneConfig]:
+def _parse(arguments: Sequence[str]) -> tuple[Namespace, list[str]]:
+    """Return the command's own options, and the arguments that all runs share."""
     parser = command_parser("finetune compare", __doc__)
     parser.usage = "%(prog)s MODEL MODEL... [--config FILE] [--seeds N] [--json] [--section.key=value ...]"
     parser.add_argument("--config", metavar="FILE", help="a YAML file of settings, as for finetune")
@@ -84,45 +76,32 @@ def _parse(arguments: Sequence[str]) -> tuple[Namespace, FinetuneConfig]:
         raise UserError("--seeds must be at least 2: one run cannot tell a difference from luck.")
     if any(flag.partition("=")[0] == "--model.name" for flag in flags):
         raise UserError("compare takes its models as its first arguments. Drop --model.name.")
-    config = config_from_arguments(FinetuneConfig, [options.config, *flags] if options.config else flags)
+    return options, [options.config, *flags] if options.config else flags
+
+
+def _load_sweep(settings: list[str], models: list[str], seed_count: int) -> Sweep[FinetuneConfig]:
+    """Make a run of each model with each seed."""
+    config = config_from_arguments(FinetuneConfig, settings)
     if not config.out:
         raise UserError("No folder for the runs is given. Set out, as in --out=runs/compare.")
     if config.train.branch_from:
         raise UserError("With train.branch_from, every run would start from the same weights. Drop it.")
-    return options, config
-
-
-def _run_config(config: FinetuneConfig, model: str, seed: int) -> FinetuneConfig:
-    run = deepcopy(config)
-    run.model.name = model
-    run.seed = seed
-    run.out = str(Path(str(config.out), _folder_name(model), f"seed-{seed}"))
-    return run
+    folder = config.folder
+    seeds = range(config.seed, config.seed + seed_count)
+    places = {folder / _folder_name(model) / f"seed-{seed}": (model, seed) for seed in seeds for model in models}
+    begun = [out for out in places if RunFolder(out).has_saved()]
+    if begun:  # a model or a seed that is added later gets the same defaults
+        config = config_in(begun[0], FinetuneConfig, settings)
+    runs = [
+        replace(config, model=replace(config.model, name=model), seed=seed, out=str(out))
+        for out, (model, seed) in places.items()
+    ]
+    check(runs[0])
+    return Sweep(folder, runs)
 
 
 def _folder_name(model: str) -> str:
-    """Readable, and distinct for distinct names, whatever their order on the command line."""
+    """Name a model's folder of runs: readably, and alike whatever its place on the command line."""
     name = Path(model).as_posix()
     readable = re.sub(r"[^\w.]+", "-", name)[-60:].strip("-.")
-    return f"{readable}-{xxhash.xxh3_64_hexdigest(name.encode(errors='surrogateescape'))[:6]}"
-
-
-def _check_models(plan: Sequence[FinetuneConfig]) -> str:
-    """What would otherwise show only after hours of training, or not at all. Returns their task."""
-    from pipeline.finetuning.model import task_of
-    from pipeline.model.architecture import load_architecture
-    from pipeline.model.build import model_fingerprint
-
-    tasks: dict[Any, str] = {}
-    for run in plan:
-        name = run.model.name
-        saved = locate(run.folder).saved_run()
-        if name not in tasks:
-            tasks[name] = task_of(run, load_architecture(run.model))
-        if saved and saved.model_fingerprint != model_fingerprint(run.model):
-            stale = Path(str(run.out)).parent
-            raise UserError(f"{name} has changed since it was fine-tuned in {stale}. Delete that, or set a new out.")
-    if len(set(tasks.values())) > 1:
-        found = ", ".join(f"{name}: {task}" for name, task in tasks.items())
-        raise UserError(f"These models are for different tasks ({found}). Set --task=classification to compare them.")
-    return tasks[plan[0].model.name]
+    return f"{readable}-{digest(name)}"

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
@@ -12,6 +12,9 @@ from pipeline.config import PretrainConfig
 from pipeline.system.imports import importing
 from pipeline.system.notices import byte_size, duration, report
 from pipeline.tasks import in_every_process
+
+if TYPE_CHECKING:
+    from pipeline.experiments.estimates import Plan
 
 UTILISATION = 0.4
 DESCRIPTION = f"""Run a few real steps, write nothing, and report the run's size, memory, disk, speed and hours.
@@ -41,22 +44,52 @@ def main(arguments: Sequence[str]) -> None:
     warn(found)
 
 
-def described(found: dict[str, Any]) -> str:
-    sizes = {key.removesuffix("_bytes"): byte_size(found[key] or 0) for key in found if key.endswith("_bytes")}
+def described(found: "Plan") -> str:
+    """Word a measured or an estimated plan, with a line for each figure."""
     lines = {"parameters": f"{found['parameters']:,}", "steps": f"{found['steps']:,}"}
     if found["trained_parameters"] < found["parameters"]:
         lines["parameters"] += f", of which {found['trained_parameters']:,} are trained"
     if not found["phases"]:
-        lines["steps"] += " of {batch_size} blocks, in micro-batches of {micro_batch_size}".format(**found)
+        lines["steps"] += f" of {found['batch_size']} blocks, in micro-batches of {found['micro_batch_size']}"
     for phase in found["phases"]:
         lines[f"phase {phase['number']}"] = "steps {first_step:,} to {last_step:,}: {summary}".format(**phase)
     lines["tokens"] = f"{found['tokens']:,}"
     lines["passes"] = ", ".join(f"{count:,.2f} over {name}" for name, count in found["passes"].items())
-    lines |= _estimated(found, sizes) if found["estimated"] else _measured(found, sizes)
+
+    peak = byte_size(found["peak_memory_bytes"])
+    room = "unknown size (name it, as in a100-80gb:8)"
+    if found["device_memory_bytes"]:
+        room = byte_size(found["device_memory_bytes"])
+    disk = f"{byte_size(found['checkpoint_bytes'])} a checkpoint, at most {byte_size(found['disk_bytes'])} in all"
+    disk += f", {byte_size(found['free_disk_bytes'])} free"
+    hours = found["hours"] or 0
+    time = f"{hours:,.2f} hours"
+    if hours < 1:
+        time += f" ({duration(3600 * hours)})"
+
+    if not found["estimated"]:
+        lines["memory"] = f"{peak} a process, on a device with {room}"
+        lines["disk"] = disk
+        lines["speed"] = f"{found['tokens_per_s']:,.0f} tokens/s, {found['mfu']:.0%} FLOPs utilisation"
+        lines["time"] = time
+    else:
+        nodes = f"{found['nodes']} nodes" if found["nodes"] > 1 else "1 node"
+        lines["hardware"] = "{processes} x {device} on {}; {strategy}, {precision}".format(nodes, **found)
+        if found["device"] != "CPU":
+            lines["GPU memory"] = f"about {peak} on each GPU, of {room}"
+        lines["host memory"] = f"about {byte_size(found['host_memory_bytes'])} on each node"
+        lines["disk"] = f"about {disk}"
+        lines["time"] = "not known: that takes 16-bit precision and a GPU type with a listed rate, such as a100 or h100"
+        if found["steps_left"] < found["steps"]:
+            time += f" for the last {found['steps_left']:,} steps"
+        rate = found["peak_flops_per_s"]
+        if rate:
+            lines["time"] = f"about {time}, at {found['mfu']:.0%} of {rate / 1e12:,.0f} TFLOP/s a GPU"
+        lines["estimates"] = "micro-batch, memory, disk and time come from the model's shapes: no step was taken"
     return "\n".join(f"{label:12}{text}" for label, text in lines.items())
 
 
-def warn(found: dict[str, Any]) -> None:
+def warn(found: "Plan") -> None:
     if found["disk_bytes"] > found["free_disk_bytes"]:
         log.warning("the checkpoints will not fit on this disk. Lower checkpoint.keep, or choose another out.")
     if found["estimated"] and found["peak_memory_bytes"] > (found["device_memory_bytes"] or float("inf")):
@@ -64,37 +97,6 @@ def warn(found: dict[str, Any]) -> None:
             "the run is unlikely to fit on these GPUs. Lower train.micro_batch_size, set "
             "train.gradient_checkpointing=true, or share the model among more GPUs with train.strategy=fsdp."
         )
-
-
-def _measured(found: dict[str, Any], sizes: dict[str, str]) -> dict[str, str]:
-    return {
-        "memory": "{peak_memory} a process, on a device with {device_memory}".format(**sizes),
-        "disk": "{checkpoint} a checkpoint, at most {disk} in all, {free_disk} free".format(**sizes),
-        "speed": "{tokens_per_s:,.0f} tokens/s, {mfu:.0%} FLOPs utilisation".format(**found),
-        "time": _hours(found["hours"]),
-    }
-
-
-def _estimated(found: dict[str, Any], sizes: dict[str, str]) -> dict[str, str]:
-    nodes = f"{found['nodes']} nodes" if found["nodes"] > 1 else "1 node"
-    lines = {"hardware": "{processes} x {device} on {}; {strategy}, {precision}".format(nodes, **found)}
-    if found["device"] != "CPU":
-        size = sizes["device_memory"] if found["device_memory_bytes"] else "unknown size (name it, as in a100-80gb:8)"
-        lines["GPU memory"] = f"about {sizes['peak_memory']} on each GPU, of {size}"
-    time = "not known: that takes 16-bit precision and a GPU type with a listed rate, such as a100 or h100"
-    if rate := found["peak_flops_per_s"]:
-        left = f" for the last {found['steps_left']:,} steps" if found["steps_left"] < found["steps"] else ""
-        time = f"about {_hours(found['hours'])}{left}, at {found['mfu']:.0%} of {rate / 1e12:,.0f} TFLOP/s a GPU"
-    return lines | {
-        "host memory": f"about {sizes['host_memory']} on each node",
-        "disk": "about {checkpoint} a checkpoint, at most {disk} in all, {free_disk} free".format(**sizes),
-        "time": time,
-        "estimates": "micro-batch, memory, disk and time come from the model's shapes: no step was taken",
-    }
-
-
-def _hours(hours: float) -> str:
-    return f"{hours:,.2f} hours" + f" ({duration(3600 * hours)})" * (hours < 1)
 
 
 def _share(text: str) -> float:

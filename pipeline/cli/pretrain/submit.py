@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
-from typing import Any
 
 from data_prep.common import durable
 from data_prep.common.notices import log
@@ -15,7 +14,8 @@ from pipeline.cli.pretrain.plan import UTILISATION, described, warn
 from pipeline.cli.pretrain.supervise import ATTEMPTS_HELP
 from pipeline.cli.shared import command_parser, positive
 from pipeline.config import PretrainConfig
-from pipeline.experiments.grid import TRY_HELP, Sweep, load_sweep
+from pipeline.experiments.grid import TRY_HELP, load_sweep
+from pipeline.experiments.sweeps import Sweep, open_runs, without_repeats
 from pipeline.launch.job_script import CPUS_PER_GPU, LOG, SAVE_MARGIN_S, Job, job_folder, render
 from pipeline.launch.slurm import ask, require, would_accept
 from pipeline.runs.settings import config_from_arguments
@@ -35,19 +35,24 @@ def main(arguments: Sequence[str]) -> None:
     render(job, runs, sweep_folder)  # a mistake in the options shows before the slow checks
     if not is_dry:
         require("sbatch")
-    if not (estimates := _checked(job, runs[0], sweep)):
+    runs, needed = _check(job, runs[0], sweep)
+    if not runs:
         log.info(f"{out} is already finished. Nothing was submitted.")
         return
-    runs = [run for run, _ in estimates]
-    needed = _summarise([found for _, found in estimates])
 
     def script_with(mem: str | None) -> str:
         return render(replace(job, mem=mem), runs, sweep_folder)
 
     # With as much room to spare as the nodes have. If they lack even the estimate, the cluster's default stands.
-    wishes = [f"{ceil(margin * needed / 2**30)}G" for margin in MEMORY_MARGINS] if _may_ask_for_memory(job) else []
-    mem = next((wish for wish in wishes if is_dry or would_accept(script_with(wish))), job.mem)
-    if wishes and mem:
+    sizes = []
+    if not job.has_memory and job.other_hardware:
+        log.info(
+            f"The estimate knows nothing of {job.other_hardware}, so no memory is asked for. For some, give --mem SIZE."
+        )
+    elif not job.has_memory:
+        sizes = [f"{ceil(margin * needed / 2**30)}G" for margin in MEMORY_MARGINS]
+    mem = next((size for size in sizes if is_dry or would_accept(script_with(size))), job.mem)
+    if sizes and mem:
         log.info(f"Asking for {mem} of memory on each node. --mem SIZE changes that, and --mem default asks for none.")
     folders = [job_folder(place) for place in dict.fromkeys([out, *(run.folder for run in runs)])]
     if is_dry:
@@ -56,9 +61,9 @@ def main(arguments: Sequence[str]) -> None:
         return
 
     number = _submit(script_with(mem), folders)
-    if wishes and not mem:
+    if sizes and not mem:
         log.warning(
-            f"SLURM refuses this job {wishes[-1]} of memory on each node, so it gets the cluster's default, "
+            f"SLURM refuses this job {sizes[-1]} of memory on each node, so it gets the cluster's default, "
             "which may be too little. Choose a partition with more, or give --mem SIZE."
         )
     if sweep:
@@ -69,49 +74,40 @@ def main(arguments: Sequence[str]) -> None:
     report(number)
 
 
-def _may_ask_for_memory(job: Job) -> bool:
-    if job.has_memory:
-        return False
-    if option := job.other_hardware:
-        log.info(f"The estimate knows nothing of {option}, so no memory is asked for. For some, give --mem SIZE.")
-    return not option
-
-
-def _checked(job: Job, config: PretrainConfig, sweep: Sweep | None) -> list[tuple[PretrainConfig, dict[str, Any]]]:
-    """The runs that have work left, each with its estimate."""
+def _check(job: Job, config: PretrainConfig, sweep: Sweep[PretrainConfig] | None) -> tuple[list[PretrainConfig], int]:
+    """Check the runs and print their estimate. Returns those with work left, and the bytes that a node needs."""
     from pipeline.experiments.dry_runs import preflight
-    from pipeline.experiments.estimates import estimate
-    from pipeline.experiments.machines import Machines
-    from pipeline.experiments.sweeps import open_runs, without_repeats
+    from pipeline.experiments.estimates import estimate, named_machine
     from pipeline.training.announcement import forecast
 
+    runs = []
     estimates = []
-    said: set[str] = set()
-    for run, prospect in open_runs(sweep) if sweep else [(config, preflight(config))]:
-        if not prospect.is_finished:
-            with without_repeats(said):
-                forecast(prospect.startup.task, prospect.run)
-                machines = Machines.named(run, job.nodes, job.gpus)
-                found = estimate(prospect.startup, prospect.run, machines, UTILISATION, prospect.step)
-            estimates.append((run, found))
-    return estimates
+    with without_repeats():
+        for run, start in open_runs(sweep) if sweep else [(config, preflight(config))]:
+            if not start.is_finished:
+                forecast(start.startup.task, start.run)
+                machine = named_machine(run, job.nodes, job.gpus)
+                runs.append(run)
+                estimates.append(estimate(start.startup, start.run, machine, UTILISATION, start.step))
+    if not runs:
+        return [], 0
 
-
-def _summarise(estimates: list[dict[str, Any]]) -> int:
-    """Returns the bytes that a node needs for any of the runs."""
     largest = max(estimates, key=lambda found: found["host_memory_bytes"])
-    if len(estimates) > 1:
-        log.info(f"Of the {len(estimates)} runs, the one that needs most memory:")
+    if len(runs) > 1:
+        log.info(f"Of the {len(runs)} runs, the one that needs most memory:")
     log.info(described(largest))
-    if len(estimates) > 1 and all(found["hours"] for found in estimates):
-        log.info(f"All runs together take about {sum(found['hours'] for found in estimates):,.2f} hours.")
-    peak = max(found["peak_memory_bytes"] for found in estimates)
-    warn(largest | {"peak_memory_bytes": peak, "disk_bytes": sum(found["disk_bytes"] for found in estimates)})
-    return largest["host_memory_bytes"]
+    hours = [found["hours"] or 0 for found in estimates]
+    if len(runs) > 1 and all(hours):
+        log.info(f"All runs together take about {sum(hours):,.2f} hours.")
+    together = largest.copy()
+    together["peak_memory_bytes"] = max(found["peak_memory_bytes"] for found in estimates)
+    together["disk_bytes"] = sum(found["disk_bytes"] for found in estimates)
+    warn(together)
+    return runs, largest["host_memory_bytes"]
 
 
 def _submit(script: str, folders: list[Path]) -> str:
-    """The script is kept in the first folder."""
+    """Make the folders, submit the script and keep it in the first. Returns the job's number."""
     with durable.writing(folders[0]):
         for folder in folders:
             folder.mkdir(parents=True, exist_ok=True)

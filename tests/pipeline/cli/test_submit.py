@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -17,7 +18,7 @@ from pipeline.experiments.dry_runs import fetch_weights
 from pipeline.launch import slurm
 from pipeline.launch.job_script import Job, render, seconds_in
 from pipeline.launch.ranks import Place, own_place
-from tests.helpers import command, flags, run, tiny
+from tests.helpers import command, flags, tiny
 
 
 def test_a_dry_run_prints_the_script_and_writes_nothing(tmp_path, capsys):
@@ -66,7 +67,6 @@ def test_it_prints_the_estimate_and_warns_as_a_run_would(tmp_path, capsys):
     assert "#SBATCH --mem=30G\n" in output.out  # twice the allowance for four processes
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "option, expected",
     [
@@ -82,7 +82,12 @@ def test_memory_or_gpus_that_the_user_has_asked_sbatch_for_are_left_alone(
 ):
     if not option:
         monkeypatch.setenv("SBATCH_MEM_PER_GPU", "1G")
-    assert command("submit", *flags(tiny(tmp_path)), "--dry-run", *[option] * bool(option)) == 0
+    assert (
+        command(
+            "submit", *flags(tiny(tmp_path, model__config__num_hidden_layers=1)), "--dry-run", *[option] * bool(option)
+        )
+        == 0
+    )
     assert re.findall(r"--mem\S*", capsys.readouterr().out) == expected
 
 
@@ -101,8 +106,8 @@ def test_without_slurm_it_says_so(tmp_path, monkeypatch, capsys):
     assert "sbatch was not found" in capsys.readouterr().err
 
 
-def test_missing_weights_are_found_without_loading_any(tmp_path):
-    model = run(tmp_path / "run", train__steps=1).model
+def test_missing_weights_are_found_without_loading_any(tmp_path, uninterrupted):
+    model = shutil.copytree(uninterrupted / "model", tmp_path / "model")
     fetch_weights(str(model))
     (model / "model.safetensors").rename(model / "first.safetensors")
     with pytest.raises(UserError, match="has no weights"):

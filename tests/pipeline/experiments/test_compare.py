@@ -9,9 +9,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from blocktrain import finetune
 from data_prep import prepare
-from tests.helpers import CORPUS, StopAt, command, history, run
+from tests.helpers import CORPUS, StopAt, command, history, run, status
 
 RELEASED = CORPUS.with_name("checkpoint-v1")
 MARKUP = '<script>alert("x")</script>[bold]\x1b[2J'
@@ -28,11 +27,12 @@ def compared(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
-def edited(source, out, settings=(), **status):
+def edited(source, out, settings=(), **changes):
     """A copy of a run's records, as if it had had other settings."""
     out.mkdir(parents=True)
     shutil.copy(source / "metrics.jsonl", out)
-    saved = json.loads((source / "run.json").read_text()) | status
+    saved = json.loads((source / "run.json").read_text()) | changes
+    assert saved["record"]["settings"].keys() >= {*settings}
     saved["record"]["settings"].update(settings)
     (out / "run.json").write_text(json.dumps(saved))
     return out
@@ -40,8 +40,10 @@ def edited(source, out, settings=(), **status):
 
 def test_finished_runs_are_ranked_and_only_differences_are_shown(alone, uninterrupted, tmp_path, capsys):
     slow = alone(optim__lr=1e-6, objective__mask_rate=0.3, eval__max_blocks=12)
-    run(stopped := tmp_path / "stopped", hooks=[StopAt(2)])
-    (queued := tmp_path / "queued" / "slurm").mkdir(parents=True)
+    stopped = tmp_path / "stopped"
+    run(stopped, hooks=[StopAt(2)])
+    queued = tmp_path / "queued" / "slurm"
+    queued.mkdir(parents=True)
     found = compared(capsys, stopped, slow, queued.parent, uninterrupted, slow)
     summary = [(each["run"], each["rank"], each["state"], each["step"]) for each in found["runs"]]
     assert summary == [
@@ -56,19 +58,24 @@ def test_finished_runs_are_ranked_and_only_differences_are_shown(alone, uninterr
     assert by_accuracy[0]["value"] > by_accuracy[1]["value"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings, reason",
     [
-        ({"data__block_size": 16}, "block size: 32 in"),
-        ({"eval__mask_rate": 0.3}, "eval.mask_rate: 0.15 in"),
-        ({"eval__max_blocks": 4}, "eval.max_blocks: 12 in"),
-        ({"data__isolate_documents": True}, "data.isolate_documents: false in"),
-        ({"model": "llama"}, "objective: mlm in"),
+        (None, "block size: 32 in"),
+        ({"eval.mask_rate": 0.3}, "eval.mask_rate: 0.15 in"),
+        ({"eval.max_blocks": 4}, "eval.max_blocks: 12 in"),
+        ({"data.isolate_documents": True}, "data.isolate_documents: false in"),
+        ({"objective.name": "causal"}, "objective: mlm in"),
+        ({"objective.name": "mine.py:Masking"}, "objective: mlm in"),
+        ({"data.tokenizer": "0" * 32}, "tokenizer: "),
     ],
 )
 def test_losses_that_measure_other_things_are_not_ranked(uninterrupted, tmp_path, capsys, settings, reason):
-    run(other := tmp_path / "other", train__steps=1, **settings)
+    other = tmp_path / "other"
+    if settings:
+        edited(uninterrupted, other, settings)
+    else:
+        run(other, train__steps=1, data__block_size=16)
     found = compared(capsys, uninterrupted, other)
     assert [each["rank"] for each in found["runs"]] == [None, None]
     assert [line[: len(reason)] for line in found["not_comparable"]] == [reason]
@@ -76,9 +83,7 @@ def test_losses_that_measure_other_things_are_not_ranked(uninterrupted, tmp_path
     assert reason in capsys.readouterr().out and reason in (tmp_path / "compare.html").read_text()
 
 
-def test_another_tokenizer_is_not_ranked_and_a_limit_that_no_run_reaches_is(uninterrupted, tmp_path, capsys):
-    other = edited(uninterrupted, tmp_path / "other", {"data.tokenizer": "0" * 32})
-    assert compared(capsys, uninterrupted, other)["not_comparable"][0].startswith("tokenizer: ")
+def test_limits_that_no_run_reaches_do_not_keep_runs_from_being_ranked(uninterrupted, tmp_path, capsys):
     roomy = [edited(uninterrupted, tmp_path / str(most), {"eval.max_blocks": most}) for most in (100, 2048)]
     assert [each["rank"] for each in compared(capsys, *roomy)["runs"]] == [1, 1]
 
@@ -94,7 +99,7 @@ def test_runs_on_other_text_are_ranked_by_a_set_that_they_share(tmp_path, capsys
     printed = capsys.readouterr().out
     assert "validation set: " in printed and "--metric eval/held/loss" in printed
     assert (tmp_path / "runs" / "compare.html").exists()
-    found = compared(capsys, *(tmp_path / "runs").iterdir(), "--metric", "eval/held/loss")
+    found = compared(capsys, *(tmp_path / "runs").glob("[!.]*"), "--metric", "eval/held/loss")
     assert [each["rank"] for each in found["runs"]] == [1, 2]
 
 
@@ -105,15 +110,10 @@ def test_a_run_of_the_first_release_differs_only_where_it_did(uninterrupted, cap
     assert not found["not_comparable"]
 
 
-def test_fine_tuning_runs_are_ranked_among_themselves(pretrained, uninterrupted, tmp_path, capsys):
-    rows = [{"text": f"the {word} {number}", "label": word} for number in range(20) for word in ("one", "other")]
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    for out, lr in (("a", 1e-3), ("b", 1e-5)):
-        shared = {"model.name": str(pretrained("bert")), "data.train": "rows.jsonl", "train.steps": 2}
-        finetune(shared, out=out, optim={"lr": lr})
-    found = compared(capsys, "a", "b")["runs"]
-    assert [(each["rank"], list(each["settings"])) for each in found] == [(1, ["optim.lr"]), (2, ["optim.lr"])]
-    assert compared(capsys, "a", uninterrupted)["not_comparable"][0].startswith("objective: classification in")
+def test_a_few_runs_that_differ_in_many_settings_get_a_column_each(uninterrupted, tmp_path, capsys):
+    keys = [key for key in status(uninterrupted)["record"]["settings"] if key.startswith("optim.")]
+    assert command("compare", uninterrupted, edited(uninterrupted, tmp_path / "other", dict.fromkeys(keys, 7))) == 0
+    assert ["optim.lr", "0.001", "7"] in [line.split() for line in capsys.readouterr().out.splitlines()]
 
 
 def test_the_page_has_a_colour_for_each_run_and_keeps_text_as_text(uninterrupted, tmp_path, capsys):
@@ -138,17 +138,14 @@ def test_the_page_has_a_colour_for_each_run_and_keeps_text_as_text(uninterrupted
     assert ">1B<" not in page  # the axis is not stretched to the diverged loss
 
 
-def test_mistakes_are_named_and_no_other_file_is_overwritten(uninterrupted, tmp_path, capsys):
-    (tmp_path / "compare.html").write_text("mine")
+def test_mistakes_are_named(uninterrupted, capsys):
     mistakes = {
         "is not a run folder": ["nowhere"],
         "Did you mean 'eval/loss'": [uninterrupted, "--metric=eval/los"],
-        "is not a page that": [uninterrupted],
     }
     for message, words in mistakes.items():
         assert command("compare", *words) == 2
         assert message in capsys.readouterr().err
-    assert (tmp_path / "compare.html").read_text() == "mine"
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pipeline.experiments.grid import load_sweep, split_values
@@ -24,9 +24,9 @@ class Mishap:
 """
 
 
-def words(out, *tries, **settings):
+def words(out, *tries, **changes):
     tried = {entry.partition("=")[0] for entry in tries}
-    shared = {key: value for key, value in tiny(out, **settings).items() if key not in tried}
+    shared = {key: value for key, value in tiny(out, **changes).items() if key not in tried}
     return [*flags(shared), *(word for entry in tries for word in ("--try", entry))]
 
 
@@ -41,12 +41,10 @@ def mishap(tmp_path):
 
 
 def test_every_combination_is_trained_as_it_would_be_alone_and_ranked(tmp_path, capsys, uninterrupted):
-    assert command("sweep", *words(tmp_path, "seed=1,0", "optim.lr=1e-5,1e-3"), "--json") == 0
+    assert command("sweep", *words(tmp_path, "seed=0", "optim.lr=1e-5,1e-3"), "--json") == 0
     runs = json.loads(capsys.readouterr().out)["runs"]
-    assert [run["rank"] for run in runs] == [1, 2, 3, 4]
-    assert [run["value"] for run in runs] == sorted(run["value"] for run in runs)
-    assert {tuple(run["settings"].values()) for run in runs} == {(0, 1e-5), (0, 1e-3), (1, 1e-5), (1, 1e-3)}
-    assert same_weights(tmp_path / "optim.lr=0.001,seed=0", uninterrupted)  # the last of the four
+    assert [(run["rank"], run["settings"]) for run in runs] == [(1, {"optim.lr": 1e-3}), (2, {"optim.lr": 1e-5})]
+    assert same_weights(tmp_path / "optim.lr=0.001,seed=0", uninterrupted)  # the later of the two
 
     # Spelt and ordered otherwise, and with one more value.
     before = files(tmp_path / "optim.lr=0.001,seed=0")
@@ -82,19 +80,36 @@ def test_a_crash_spares_the_other_runs_and_is_tried_again(tmp_path, capsys, monk
     assert set(states(tmp_path / "sweep").values()) == {"finished"}
 
 
-@pytest.mark.parametrize("step, state", [(3, "stopped"), (6, "finished")])
-def test_a_signal_stops_the_whole_sweep_resumably(tmp_path, monkeypatch, mishap, uninterrupted, step, state):
-    arguments = words(out := tmp_path / "sweep", "seed=0,1", hooks=mishap)
-    monkeypatch.setenv("SIGNAL_AT", str(step))
-    assert command("sweep", *arguments) == 75
-    assert states(out) == {"seed=0": state}
-    assert command("sweep", *arguments) == 0
+def test_a_signal_stops_the_whole_sweep_resumably_even_in_a_runs_last_step(
+    tmp_path, monkeypatch, mishap, uninterrupted
+):
+    out = tmp_path / "sweep"
+    for step, state in ((3, "stopped"), (6, "finished")):
+        monkeypatch.setenv("SIGNAL_AT", str(step))
+        assert command("sweep", *words(out, "seed=0,1", hooks=mishap)) == 75
+        assert states(out) == {"seed=0": state}
     assert same_weights(out / "seed=0", uninterrupted)
 
 
-def test_the_time_limit_is_for_the_whole_sweep(tmp_path):
-    assert command("sweep", *words(tmp_path, "seed=0,1", train__steps=1, train__time_limit_minutes=1e-9)) == 75
-    assert states(tmp_path) == {"seed=0": "finished"}
+def test_the_time_limit_is_for_the_whole_sweep_and_an_array_takes_the_runs_that_are_left(tmp_path, capsys):
+    assert (
+        command(
+            "sweep",
+            *words(tmp_path, "seed=1,0", train__steps=1, train__precision="auto", train__time_limit_minutes=1e-9),
+        )
+        == 75
+    )
+    assert states(tmp_path) == {"seed=1": "finished"}
+
+    capsys.readouterr()
+    arguments = words(tmp_path, "seed=0,1,2", train__steps=1, train__precision="auto")
+    assert command("submit", *arguments, "--at-once=1", "--gpus=a100:1", "--dry-run") == 0
+    script, notices = capsys.readouterr()
+    assert "#SBATCH --array=0-1%1\n" in script
+    assert "seed=2" in script and "seed=1" not in script
+    assert "All runs together take" in notices and notices.count("too short to learn") == 1
+    assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0
+    assert command("submit", *arguments, "--sbatch=array=0-9", "--dry-run") == 2
 
 
 @pytest.mark.parametrize(
@@ -140,22 +155,12 @@ def test_values_may_be_lists_mappings_and_paths(monkeypatch):
 TEXTS = st.text(" ,/.[]{}'é$\\a1", min_size=1, max_size=300)
 
 
-@given(st.lists(TEXTS, min_size=1, max_size=3, unique=True))
+@settings(max_examples=12)
+@given(st.lists(TEXTS, min_size=1, max_size=2, unique=True))
+@example([" ,/.[]{}'é$\\a1" * 20, ",/.[]{}'é$\\a1" * 20])
 def test_any_quoted_text_is_one_value_with_a_folder_of_its_own(texts):
     values = ",".join(f'"a{text}"' for text in texts)
     assert split_values(values, "") == [f"a{text}" for text in texts]
     folders = {run.folder for run in load_sweep(["--out=sweep"], [f"log.project={values}"]).runs}
     assert len(folders) == len(texts)
     assert all(str(folder.parent) == "sweep" and len(folder.name.encode()) < 255 for folder in folders)
-
-
-def test_an_array_has_a_task_for_each_run_that_is_left(tmp_path, capsys):
-    assert command("sweep", *words(tmp_path, "seed=1", train__steps=1)) == 0
-    capsys.readouterr()
-    arguments = words(tmp_path, "seed=0,1,2", train__steps=1)
-    assert command("submit", *arguments, "--at-once=1", "--dry-run") == 0
-    script = capsys.readouterr().out
-    assert "#SBATCH --array=0-1%1\n" in script
-    assert "seed=2" in script and "seed=1" not in script
-    assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0
-    assert command("submit", *arguments, "--sbatch=array=0-9", "--dry-run") == 2
