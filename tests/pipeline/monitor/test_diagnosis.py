@@ -86,10 +86,10 @@ class Ragged:
 def test_recompiling(tmp_path, capsys, monkeypatch, case):
     def padded_task(*given, **options):
         task = pretraining_task(*given, **options)
-        return replace(task, shape=replace(task.shape, varies=True))
+        return replace(task, phases=[replace(each, shape=replace(each.shape, varies=True)) for each in task.phases])
 
     if case == "padded":
-        monkeypatch.setattr("pipeline.training.startup.pretraining_task", padded_task)
+        monkeypatch.setattr("pipeline.pretraining.task.pretraining_task", padded_task)
     monkeypatch.setattr("pipeline.model.scorer.COMPILE_BACKEND", "eager")
     monkeypatch.setattr("pipeline.model.fast.self_check.SelfCheck.speedups", lambda *_, **__: None)
     torch.compiler.reset()

@@ -79,7 +79,7 @@ def test_flops_match_torchs_counter(tmp_path, name):
     with FlopCounterMode(display=False) as counter:
         model(input_ids=ids, labels=ids).loss.backward()
     masked_out = 0 if name == "bert" else 12 * 32 * 2 * 2 * 32 * 32 / 2  # eager attention computes what it then masks
-    flops = FlopCount.of(model, task.scoring.family)
+    flops = FlopCount.of(model, task.model.family)
     assert flops(2, 64, 64) == pytest.approx(counter.get_total_flops() - masked_out, rel=1e-3)
     if name == "bert":
         head = 6 * (32 * 32 + 32 * 512)
@@ -91,7 +91,7 @@ def test_idle_experts_and_positions_outside_a_window_do_not_count(tmp_path):
     def count(name, **config):
         settings = tiny(tmp_path, name) | {f"model.config.{key}": value for key, value in config.items()}
         task = pretraining_task(load(settings))
-        return FlopCount.of(build_model(task.model)[0], task.scoring.family)
+        return FlopCount.of(build_model(task.model)[0], task.model.family)
 
     assert count("mixtral").per_token - count("mixtral", num_experts_per_tok=1).per_token == 2 * 3 * 32 * 64
     assert count("modernbert", local_attention=64)(1, 32, 5) - count("modernbert")(1, 32, 5) == 12 * 32 * 32 * 24

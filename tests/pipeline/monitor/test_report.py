@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -16,13 +17,18 @@ from hypothesis import strategies as st
 from pipeline.monitor import charts, report
 from pipeline.monitor.console import ConsoleProgress
 from pipeline.monitor.digest import Digest
-from tests.helpers import StopAt, column, command, flags, run, tiny
+from pipeline.runs.locate import locate
+from tests.helpers import CORPUS, StopAt, column, command, flags, run, tiny
 from tests.pipeline.finetuning import labelled
 
 MARKUP = "<img src=x onerror=alert(1)>[bold]"
 
 
-def render(name, status, rows, completions=()):
+def render(name, changes, rows, completions=()):
+    """`changes` are fields of the status, and the run's facts."""
+    stored = locate(CORPUS.with_name("checkpoint-v1")).run.read_status()
+    run = replace(stored.run, facts=changes.get("facts", {}), settings={})
+    status = replace(stored, run=run, **{key: value for key, value in changes.items() if key != "facts"})
     return report.render(name, status, Digest(rows, completions))
 
 

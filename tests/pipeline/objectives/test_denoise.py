@@ -74,7 +74,7 @@ def test_auto_trains_with_the_stock_loss_and_gradient(tmp_path, kind, fast_head,
     seen = []
 
     def loop(live):
-        seen.append({name: torch.from_numpy(each) for name, each in live.source.rows(1).arrays(range(5)).items()})
+        seen.append({name: torch.from_numpy(each) for name, each in live.parts.source.rows(1).arrays(range(5)).items()})
         train(live)
 
     uneven = {"train__batch_size": 5, "train__micro_batch_size": 3, "train__steps": 1}

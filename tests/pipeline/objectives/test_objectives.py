@@ -47,7 +47,7 @@ def test_golden_masks_of_hash_version_1():
 def test_a_block_gets_fresh_masks_in_each_epoch(tmp_path):
     config = load(tiny(tmp_path, data__block_size=64, train__batch_size=len(BLOCKS)))
     task = pretraining_task(config)
-    source, masks = task.source(Segment(len(BLOCKS), task.weights)), []
+    source, masks = task.phases[0].make_source(Segment(len(BLOCKS), task.phases[0].weights)), []
     for epoch in (1, 2):
         batch = source.rows(epoch).arrays(range(len(BLOCKS)))
         chosen = batch["labels"] != -100

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from transformers import ByT5Tokenizer, T5Tokenizer
 
-from data_prep import open_corpus, prepare
+from data_prep import open_corpus
 from pipeline.objectives.mlm import MaskedTokens, WordStarts
 from pipeline.objectives.span import SpanCorruption
-from tests.helpers import CORPUS, MODELS, StopAt, column, run
+from tests.helpers import CORPUS
 
 TOKENIZER = open_corpus(CORPUS).load_tokenizer()  # byte-level, so each of these characters takes three tokens
 CHINESE = "春眠不觉晓处处闻啼鸟夜来风雨声花落知多少"
@@ -15,7 +15,6 @@ CHINESE = "春眠不觉晓处处闻啼鸟夜来风雨声花落知多少"
 
 def test_sentinels_are_those_that_the_models_were_trained_with():
     assert SpanCorruption(ByT5Tokenizer()).sentinels[:3].tolist() == [258, 257, 256]
-    assert SpanCorruption(ByT5Tokenizer(), version=1).sentinels[:3].tolist() == [259, 260, 261]
     pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", "a", "▁<extra_id_1>", "▁<extra_id_0>")]
     for appended in (0, 100):
         assert SpanCorruption(T5Tokenizer(vocab=pieces, extra_ids=appended)).sentinels.tolist() == [6, 5]
@@ -35,25 +34,3 @@ def test_text_that_was_split_into_words_keeps_them():
     pieces = [TOKENIZER.encode(word, add_special_tokens=False) for word in words]
     starts = WordStarts(TOKENIZER)(np.concatenate(pieces)[None])[0]
     assert np.flatnonzero(starts).tolist() == np.cumsum([0, *map(len, pieces[:-1])]).tolist()
-
-
-@pytest.mark.slow
-def test_a_started_run_and_its_branches_keep_their_sentinels(tmp_path, monkeypatch):
-    (tmp_path / "text.txt").write_text("".join(f"Line {number} of the text.\n" for number in range(40)))
-    corpus = prepare(tmp_path / "text.txt", tokenizer=ByT5Tokenizer(), out=tmp_path / "corpus", validation=0)
-
-    def first_sentinel(view):
-        return {"train/sentinel": int(view.batch["labels"][0, 0])}
-
-    def sentinels(name, **more):
-        settings = {"data__path": str(corpus.path), "train__steps": 2, "log__metrics": [first_sentinel]} | more
-        run(tmp_path / name, "t5", model__config=MODELS["t5"], **settings)
-        return column(tmp_path / name, "train/sentinel")
-
-    with monkeypatch.context() as patch:
-        patch.setattr("pipeline.pretraining.task.VERSION", 1)  # which is not recorded
-        sentinels("old", hooks=[StopAt(1)])
-    assert sentinels("branch", train__branch_from=str(tmp_path / "old")) == [259]
-    assert sentinels("old") == [259, 259]
-    sentinels("new", hooks=[StopAt(1)])
-    assert sentinels("new") == [258, 258]

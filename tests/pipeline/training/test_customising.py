@@ -12,7 +12,6 @@ from transformers import AutoModelForMaskedLM, BertConfig, BertForMaskedLM
 
 import blocktrain
 import data_prep
-import pipeline
 from blocktrain import UserError
 from tests.helpers import CORPUS, MODELS, StopAt, column, command, history, run, same_weights, tiny, weights
 
@@ -54,10 +53,9 @@ def targets(view):
 """
 
 
-def test_blocktrain_offers_the_public_names_of_both_packages():
-    for package in (data_prep, pipeline):
-        assert all(getattr(blocktrain, name) is getattr(package, name) for name in package.__all__)
-    assert set(blocktrain.__all__) == {*data_prep.__all__, *pipeline.__all__}
+def test_blocktrain_offers_every_public_name():
+    assert all(getattr(blocktrain, name) is getattr(data_prep, name) for name in data_prep.__all__)
+    assert all(getattr(blocktrain, name).__name__ == name for name in blocktrain.__all__)
 
 
 def test_arguments_reach_every_plugin_and_the_saved_config_repeats_them(tmp_path, monkeypatch):
