@@ -16,6 +16,9 @@ LENGTH_NOISE = 0.05  # sorting by blurred lengths gives an example other neighbo
 LEAST_EPOCHS = 3
 MOST_EPOCHS = 10
 ENOUGH_STEPS = 250  # three epochs of a small set are too few updates to converge
+MOST_BUCKETS = 14  # a T5 needs four graphs for each, and the scorer allows 64
+GOOD_ENOUGH = 0.05  # padding that the buckets add; each further one costs a compilation
+SAMPLE_BATCHES = 512
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,18 @@ class ExampleRows:
     examples: np.ndarray
     buckets: np.ndarray | None = None  # without them, a micro-batch is as long as its longest row
 
+    @classmethod
+    def longest_first(cls, encoded: Encoded) -> "ExampleRows":
+        """Take a whole set, in the order that needs the least padding."""
+        return cls(encoded, longest_first(encoded.lengths, np.arange(len(encoded))))
+
     def __len__(self) -> int:
         return len(self.examples)
 
     def arrays(self, rows: Sequence[int]) -> Arrays:
         examples = self.examples[list(rows)]
         need = self.encoded.lengths[examples].max(axis=0)
-        return self.encoded.arrays(examples, need if self.buckets is None else bucket_for(need, self.buckets))
+        return self.encoded.arrays(examples, padded_shape(need, self.buckets))
 
 
 def longest_first(lengths: np.ndarray, examples: np.ndarray) -> np.ndarray:
@@ -38,7 +46,7 @@ def longest_first(lengths: np.ndarray, examples: np.ndarray) -> np.ndarray:
 
 
 def epoch_batches(lengths: np.ndarray, batch_size: int, seed: int, epoch: int, grouped: bool) -> list[np.ndarray]:
-    """The numbers of each batch's examples. The largest batch is first, so that a lack of memory shows at once."""
+    """Return each batch's examples. The largest batch is first, so that a lack of memory shows at once."""
     key = np.array([mix(seed, Purpose.SAMPLE, epoch)], np.uint64)
     count = len(lengths)
     steps = ceil(len(lengths) / batch_size)
@@ -47,8 +55,8 @@ def epoch_batches(lengths: np.ndarray, batch_size: int, seed: int, epoch: int, g
     turns = np.argsort(uniform(key, 1, steps)[0], kind="stable")
     sizes = np.full(steps, batch_size)
     sizes[turns[-1]] -= steps * batch_size - count  # the short batch is of any length, not always the longest texts
-    stretches = np.split(order, np.cumsum(sizes)[:-1])
-    batches = [longest_first(lengths, stretches[turn]) for turn in turns]
+    by_length = np.split(order, np.cumsum(sizes)[:-1])
+    batches = [longest_first(lengths, by_length[turn]) for turn in turns]
     largest = max(range(steps), key=lambda turn: lengths[batches[turn]].max(axis=0).sum())
     batches[0], batches[largest] = batches[largest], batches[0]
     return batches
@@ -80,8 +88,8 @@ class ExampleSource:
         return "; ".join(self.places[example] for example in sorted(self.rows(step).examples))
 
     def padding(self) -> float:
-        """The share of the first epoch's tokens that is padding, if no batch is split."""
-        shapes = [need if self.buckets is None else bucket_for(need, self.buckets) for need in self._needs()]
+        """Return the share of the first epoch's tokens that is padding, if no batch is split."""
+        shapes = [padded_shape(need, self.buckets) for need in self._needs()]
         padded = sum(len(batch) * shape.sum() for batch, shape in zip(self._epoch(0), shapes, strict=True))
         return float(1 - self.encoded.lengths.sum() / padded)
 
@@ -89,13 +97,8 @@ class ExampleSource:
         return np.array([self.encoded.lengths[batch].max(axis=0) for batch in self._epoch(0)])
 
 
-MOST_BUCKETS = 14  # a T5 needs four graphs for each, and the scorer allows 64
-GOOD_ENOUGH = 0.05  # padding that the buckets add; each further one costs a compilation
-SAMPLE_BATCHES = 512
-
-
 def choose_buckets(needs: np.ndarray) -> np.ndarray:
-    """`needs` has the (input, target) lengths of each batch. Returns such rows, smallest first; the last fits all."""
+    """Choose a few shapes for batches of these (input, target) lengths: smallest first, and the last fits all."""
     whole = needs.max(axis=0)
     needs = needs[np.argsort(needs.sum(axis=1), kind="stable")][:: -(-len(needs) // SAMPLE_BATCHES)]
     candidates = np.unique(np.vstack([needs, whole]), axis=0)  # sorted, so the last is `whole`
@@ -114,5 +117,7 @@ def choose_buckets(needs: np.ndarray) -> np.ndarray:
     return buckets[np.argsort(buckets.sum(axis=1), kind="stable")]
 
 
-def bucket_for(need: np.ndarray, buckets: np.ndarray) -> np.ndarray:
+def padded_shape(need: np.ndarray, buckets: np.ndarray | None) -> np.ndarray:
+    if buckets is None:
+        return need
     return buckets[(buckets >= need).all(axis=1).argmax()]

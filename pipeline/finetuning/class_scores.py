@@ -15,7 +15,7 @@ LONGEST_NAME = 40
 
 
 def class_tables(run_folder: Path, step: int | None = None) -> list[Table]:
-    """On the validation set. By default for the exported model or else the latest. Empty without classes."""
+    """Tabulate the validation set's classes, if it has any. By default for the exported model, or else the latest."""
     status = RunFolder(run_folder).read_status()
     try:
         if step is None:
@@ -23,7 +23,9 @@ def class_tables(run_folder: Path, step: int | None = None) -> list[Table]:
         scores = Scores.load(scores_path(run_folder, step))
         if scores.expected is None or scores.measure == "values" or not len(scores.expected):
             return []
-        tables = [_by_class(scores), *([] if scores.measure == "labels" else [_confusion(scores)])]
+        tables = [_by_class(scores)]
+        if scores.measure != "labels":
+            tables.append(_confusion(scores))
     except (UserError, OSError, ValueError, TypeError, IndexError):  # a report must not end a run
         return []
     return [(f"{title}, at step {step:,}", rows) for title, rows in tables]

@@ -1,11 +1,11 @@
 """Examples -> token ids, and token ids -> padded arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 from pipeline.batch import NO_TARGET, Arrays
 from pipeline.finetuning.examples import Example, refuse
@@ -16,7 +16,7 @@ Column = list[np.ndarray]
 
 @dataclass(frozen=True)
 class Encoded:
-    """The columns are the stock model's keyword arguments, unpadded. A class is an array without dimensions."""
+    """Examples as the stock model's keyword arguments, unpadded. A class is an array without dimensions."""
 
     columns: dict[str, Column]
     pad_id: int
@@ -37,11 +37,11 @@ class Encoded:
         return np.array([(len(ids), len(label) if is_text else 0) for ids, label in pairs])
 
     def arrays(self, examples: np.ndarray, shape: np.ndarray) -> Arrays:
-        """These examples, padded to `shape`, which is like a row of `lengths`."""
+        """Pad these examples to `shape`, which is like a row of `lengths`."""
         picked = {name: [column[index] for index in examples] for name, column in self.columns.items()}
         picked["attention_mask"] = [np.ones_like(ids) for ids in picked["input_ids"]]
         labels = picked.pop("labels")
-        (length, target_length) = shape
+        length, target_length = shape
         arrays = {
             name: _padded(rows, length, self.pad_id if name == "input_ids" else 0, self.pads_left)
             for name, rows in picked.items()
@@ -54,10 +54,10 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class ExampleEncoder:
     """Tokenizes inputs just as `transformers.pipeline` will, given the exported tokenizer."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     max_length: int
     max_target_length: int
     takes_token_types: bool = False
@@ -68,44 +68,42 @@ class Encoder:
         return ["input_ids", "token_type_ids"] if self.takes_token_types else ["input_ids"]
 
     def rows(self, examples: Sequence[Example], labels: Column) -> Encoded:
-        """One for each example, truncated if need be."""
-        columns, cut = _tokenized([e.texts for e in examples], self._inputs, self.input_names, self.max_length)
+        """Make one row of each example, truncated if need be."""
+        columns, cut = self._tokenized([example.texts for example in examples], self.max_length)
         empty = [example for example, ids in zip(examples, columns["input_ids"], strict=True) if not len(ids)]
         refuse(empty, "the tokenizer makes no token of the text", "Mend it")
         return Encoded(columns | {"labels": labels}, self.tokenizer.pad_token_id, self.pads_left, cut)
 
     def targets(self, texts: Sequence[str]) -> tuple[Column, int]:
-        """A target must end with EOS, or generation would never learn to stop. Not every tokenizer adds it."""
+        """Tokenize texts to generate. Each ends with EOS, or generation would never learn to stop."""
         end = self.tokenizer.eos_token_id
-        lacks_end = end not in self._targets(["a"])["input_ids"][0]
-        columns, cut = _tokenized(texts, self._targets, ["input_ids"], self.max_target_length - lacks_end)
+        lacks_end = end not in self.tokenizer(text_target="a")["input_ids"]
+        columns, cut = self._tokenized([(text,) for text in texts], self.max_target_length - lacks_end, True)
         return [np.append(ids, end) if lacks_end else ids for ids in columns["input_ids"]], cut
 
-    def _inputs(self, texts: Sequence[tuple[str, ...]], **options: Any) -> Any:
-        return self.tokenizer(*map(list, zip(*texts, strict=True)), **options)
+    def _tokenized(
+        self, texts: Sequence[tuple[str, ...]], limit: int, are_targets: bool = False
+    ) -> tuple[dict[str, Column], int]:
+        """Return the model's columns for these texts or pairs, and how many were truncated."""
 
-    def _targets(self, texts: Sequence[str], **options: Any) -> Any:
-        return self.tokenizer(text_target=list(texts), **options)
+        def tokenize(rows: Sequence[tuple[str, ...]], length: int) -> BatchEncoding:
+            sides = zip(["text_target" if are_targets else "text", "text_pair"], zip(*rows, strict=True), strict=False)
+            return self.tokenizer(**{name: list(side) for name, side in sides}, truncation=True, max_length=length)
 
-
-def _tokenized(
-    texts: Sequence[Any], tokenize: Callable[..., Any], names: list[str], limit: int
-) -> tuple[dict[str, Column], int]:
-    """The named columns, and how many texts were truncated."""
-    columns: dict[str, Column] = {}
-    cut = 0
-    for start in range(0, len(texts), CHUNK):
-        chunk = texts[start : start + CHUNK]
-        # With room for one more token, those that are too long show. Only they are tokenized again.
-        tokens = dict(tokenize(chunk, truncation=True, max_length=limit + 1))
-        too_long = [row for row, ids in enumerate(tokens["input_ids"]) if len(ids) > limit]
-        shortened = tokenize([chunk[row] for row in too_long], truncation=True, max_length=limit) if too_long else {}
-        cut += len(too_long)
-        for name in (name for name in names if name in tokens):
-            for row, ids in zip(too_long, shortened.get(name, []), strict=True):
-                tokens[name][row] = ids
-            columns.setdefault(name, []).extend(np.array(ids, np.int32) for ids in tokens[name])
-    return columns, cut
+        columns: dict[str, Column] = {}
+        cut = 0
+        for start in range(0, len(texts), CHUNK):
+            chunk = texts[start : start + CHUNK]
+            # With room for one more token, those that are too long show. Only they are tokenized again.
+            tokens = tokenize(chunk, limit + 1)
+            too_long = [row for row, ids in enumerate(tokens["input_ids"]) if len(ids) > limit]
+            shortened = tokenize([chunk[row] for row in too_long], limit) if too_long else {}
+            cut += len(too_long)
+            for name in filter(tokens.__contains__, self.input_names):
+                for row, ids in zip(too_long, shortened.get(name, []), strict=True):
+                    tokens[name][row] = ids
+                columns.setdefault(name, []).extend(np.array(ids, np.int32) for ids in tokens[name])
+        return columns, cut
 
 
 def _padded(rows: Column, length: int, filler: int, left: bool = False) -> np.ndarray:

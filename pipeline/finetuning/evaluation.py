@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,8 @@ from data_prep.common.errors import UserError
 from pipeline.batch import MicroBatch, Rows
 from pipeline.config.settled import Goal
 from pipeline.engines import Engine
-from pipeline.finetuning.batches import ExampleRows, longest_first
-from pipeline.finetuning.encoding import Encoder
+from pipeline.finetuning.batches import ExampleRows
+from pipeline.finetuning.encoding import ExampleEncoder
 from pipeline.finetuning.example_scores import Scores, resamples, scores_path
 from pipeline.finetuning.examples import Example, Label, fingerprint
 from pipeline.finetuning.kinds.kind import Answer, Kind
@@ -35,11 +34,13 @@ class PredictionsView:
 
 
 class LabelledSet:
-    """The set without a name picks the best checkpoint. Each example's scores are kept in the run folder, `out`."""
+    """A validation set that keeps each example's scores in `out`. That without a name picks the best checkpoint."""
 
     shows_batches = False
 
-    def __init__(self, name: str | None, examples: list[Example], kind: Kind, encoder: Encoder, out: Path) -> None:
+    def __init__(
+        self, name: str | None, examples: list[Example], kind: Kind, encoder: ExampleEncoder, out: Path
+    ) -> None:
         self.name = name
         self.share = 1.0 if name is None else 0.0
         self.examples = examples
@@ -47,19 +48,18 @@ class LabelledSet:
         self.encoder = encoder
         self.encoded = kind.encode(encoder, examples)
         self.out = out
-        self.order = longest_first(self.encoded.lengths, np.arange(len(self.encoded)))
-        self.rows: Rows = ExampleRows(self.encoded, self.order)
+        rows = ExampleRows.longest_first(self.encoded)
+        self.order = rows.examples
+        self.rows: Rows = rows
 
     def score(self, engine: Engine, batch: MicroBatch) -> list[tuple[int, Answer]]:
         if isinstance(self.kind, TextToText):
             self.kind.is_synced = engine.execution.strategy.shards_weights
         placed = batch.to(engine.processes.device)
         answers = engine.call(lambda _: self.kind.answer(self.encoder, engine.scorer, placed))
-        rows = self.order[batch.rows].tolist()
-        # Filler rows fall away.
-        return list(zip(rows, answers, strict=False))
+        return list(zip(self.order[batch.rows].tolist(), answers, strict=False))  # filler rows fall away
 
-    def summarise(self, engine: Engine, scores: list[Any], step: int, metrics: UserMetrics) -> Row:
+    def summarise(self, engine: Engine, scores: list[list[tuple[int, Answer]]], step: int, metrics: UserMetrics) -> Row:
         by_row = dict(each for batch in scores for each in batch)
         answers = self.kind.by_example(self.encoded, [by_row[row] for row in range(len(by_row))])
         found = self.kind.score(self.examples, answers)
@@ -73,7 +73,7 @@ class LabelledSet:
 
 
 def is_within_noise(run: Path, best_step: int, last_step: int, goal: Goal) -> bool:
-    """Whether the best step's lead over the last could be the luck of which examples were held out."""
+    """Tell whether the best step's lead over the last could be the luck of which examples were held out."""
     try:
         best = Scores.load(scores_path(run, best_step))
         last = Scores.load(scores_path(run, last_step))

@@ -22,7 +22,7 @@ Measure = Literal["classes", "tags", "entities", "labels", "values"]
 
 @dataclass(frozen=True)
 class Scores:
-    """The first three have an entry for each example, in the order of the files. Generated text has no more."""
+    """A set's outcomes. The first three have an entry for each example, in order, and are all that generation has."""
 
     loss: np.ndarray  # summed over the example's targets
     targets: np.ndarray
@@ -34,7 +34,7 @@ class Scores:
     classes: Sequence[str] = ()
 
     def metrics(self, weights: np.ndarray | None = None) -> dict[str, float]:
-        """`weights` says how often each example counts, as in a bootstrap sample."""
+        """Compute the metrics. `weights` says how often each example counts, as in a bootstrap sample."""
         weights = np.ones(len(self.loss)) if weights is None else weights
         loss = {"loss": float(weights @ self.loss / (weights @ self.targets))}
         if self.expected is None or self.predicted is None:
@@ -62,7 +62,7 @@ class Scores:
         return loss | {"accuracy": accuracy, "macro_f1": macro_f1}
 
     def class_counts(self, weights: np.ndarray) -> list[np.ndarray]:
-        """For each class: how often it was rightly predicted, expected, and predicted."""
+        """Count how often each class was rightly predicted, expected, and predicted."""
         assert self.expected is not None and self.predicted is not None
         weights = weights if self.owners is None else weights[self.owners]
         size = max(self.expected.max(initial=0), self.predicted.max(initial=0)) + 1
@@ -88,7 +88,7 @@ class Scores:
 
     @staticmethod
     def joined(parts: Sequence["Scores"]) -> "Scores":
-        """Of consecutive stretches of one set. The last knows all the classes."""
+        """Join those of consecutive chunks of one set. The last knows all the classes."""
         last = parts[-1]
         columns = {name: [getattr(part, name) for part in parts] for name in COLUMNS if getattr(last, name) is not None}
         if "owners" in columns:
@@ -97,7 +97,7 @@ class Scores:
         return replace(last, **{name: np.concatenate(each) for name, each in columns.items()})  # type: ignore[arg-type]
 
     def save(self, path: Path) -> None:
-        columns = {name: column.tolist() for name in COLUMNS if (column := getattr(self, name)) is not None}
+        columns = {name: getattr(self, name).tolist() for name in COLUMNS if getattr(self, name) is not None}
         with durable.writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         about = {"version": SCORES_VERSION, "measure": self.measure, "classes": self.classes}
@@ -116,19 +116,19 @@ class Scores:
 
 
 def scores_path(run: Path, step: int, fingerprint: str = "") -> Path:
-    """One of eval.sets goes by the fingerprint of its examples, so that a changed file is never taken for the old."""
+    """Name a step's file. One of eval.sets goes by its fingerprint, so that a changed set is not taken for the old."""
     return run / "scores" / fingerprint / f"step-{step}.json"
 
 
 def step_of(run: Path, results: Row) -> int:
-    """The step whose evaluation this is, such as the exported model's. Else the latest that was evaluated."""
+    """Find the step whose evaluation this is, such as the exported model's. Else the latest that was evaluated."""
     steps = {row["eval/loss"]: row["step"] for row in read_history(run / HISTORY_FILE) if "eval/loss" in row}
     saved = (int(path.stem.removeprefix("step-")) for path in run.glob("scores/step-*[0-9].json"))
     return steps.get(results.get("eval/loss"), max(steps.values() or saved, default=0))
 
 
 def resamples(count: int, draws: int, random: np.random.Generator) -> Iterator[np.ndarray]:
-    """Bootstrap samples of so many examples, as weights."""
+    """Draw bootstrap samples of so many examples, as weights."""
     return (np.bincount(random.integers(count, size=count), minlength=count).astype(float) for _ in range(draws))
 
 
@@ -137,13 +137,13 @@ def ratio(part: float, whole: float) -> float:
 
 
 def _ranks(places: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Equal values share the middle of their ranks."""
+    """Rank the values. Equal ones share the middle of their ranks."""
     counts = np.bincount(places, weights)
     return (counts.cumsum() - counts / 2)[places]
 
 
 def _correlation(first: np.ndarray, second: np.ndarray, weights: np.ndarray) -> float:
-    """0 where one side is constant."""
+    """Return Pearson's correlation, or 0 where one side is constant."""
     if not np.ptp(first[weights > 0]) or not np.ptp(second[weights > 0]):
         return 0.0
     first = first - np.average(first, 0, weights)

@@ -43,7 +43,7 @@ class Example:
 
 
 def refuse(faulty: Sequence[Example], problem: str, mend: str) -> None:
-    """One message for all examples with the same fault, so that they can be mended in one go."""
+    """Name all examples with the same fault in one message, so that they can be mended in one go."""
     if faulty:
         first, *others = faulty
         places = "; ".join(example.place for example in others[:PLACES_SHOWN])
@@ -52,7 +52,7 @@ def refuse(faulty: Sequence[Example], problem: str, mend: str) -> None:
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
-    """Of the content alone, so that a file may be moved or saved in another format."""
+    """Hash the content alone, so that a file may be moved or saved in another format."""
     digest = xxhash.xxh3_64()
     for example in examples:
         label = example.label if isinstance(example.label, str) else json.dumps(example.label)
@@ -63,7 +63,7 @@ def fingerprint(examples: Sequence[Example]) -> str:
 
 @contextmanager
 def naming_our_flags() -> Iterator[None]:
-    """The readers name those of `prep`."""
+    """Reword the readers' errors, which name the flags of `prep`."""
     try:
         yield
     except UserError as error:
@@ -72,7 +72,7 @@ def naming_our_flags() -> Iterator[None]:
 
 
 def text_fields(sample: list[Record], config: LabelledData, labels: Sequence[str], needs_labels: bool) -> list[str]:
-    """From a file's first records, the names of its one text or two. `labels` are the fields that hold labels."""
+    """Name the one text or two of the file that begins with `sample`. `labels` are the fields that hold labels."""
     source = sample[0].source
     if isinstance(sample[0].fields, PlainText):
         if not needs_labels and not config.pair_field:
@@ -81,10 +81,9 @@ def text_fields(sample: list[Record], config: LabelledData, labels: Sequence[str
             f"{source} reads as plain text, without a field '{labels[0] if needs_labels else config.pair_field}'. "
             "Give a table with a header row, or JSON Lines; data.format names the format. For CoNLL, set task=tokens."
         )
-    for name in labels if needs_labels else ():
-        fields.require_field(sample, name, "--data.label_field")
-    for setting in ("text_field", "pair_field"):
-        if name := getattr(config, setting):
+    required = [("label_field", name) for name in labels if needs_labels]
+    for setting, name in [*required, ("text_field", config.text_field), ("pair_field", config.pair_field)]:
+        if name:
             fields.require_field(sample, name, f"--data.{setting}")
     pair = [config.pair_field] if config.pair_field else []
     if config.text_field:
@@ -98,12 +97,12 @@ def text_fields(sample: list[Record], config: LabelledData, labels: Sequence[str
     return [found, *pair]
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: object) -> bool:
     return value is fields.MISSING or value is None or value != value
 
 
-def spelling(value: Any, record: Record, name: str) -> str:
-    """Empty if there is none. The numbers 1 and 1.0 and the text "1" are one label, since tools convert them."""
+def spelling(value: object, record: Record, name: str) -> str:
+    """Spell a label, or "" for none. The numbers 1 and 1.0 and the text "1" are one, since tools convert them."""
     if isinstance(value, list | Mapping):
         raise BadRecord(record.place, f"the field '{name}' holds several values where one is expected")
     if is_missing(value):
@@ -113,13 +112,14 @@ def spelling(value: Any, record: Record, name: str) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     text = value.decode("utf-8", "blocktrain") if isinstance(value, bytes) else str(value)
-    if bad := find_bad_character(text):
+    bad = find_bad_character(text)
+    if bad:
         raise BadRecord(record.place, bad[1])
     return unicodedata.normalize("NFC", text).strip()
 
 
-def items_in(value: Any, separator: str) -> list[Any]:
-    """A list, or a table's cell that holds one: as JSON, as Python or numpy print it, or between separators."""
+def items_in(value: object, separator: str) -> list[object]:
+    """Split a list, or a cell that holds one: as JSON, as Python or numpy print it, or between separators."""
     if not isinstance(value, str):
         return value if isinstance(value, list) else [value]
     cell = value.strip()
@@ -137,5 +137,5 @@ def items_in(value: Any, separator: str) -> list[Any]:
 
 
 def shown(label: str) -> str:
-    """For a message. Nothing for what looks like a text rather than a name."""
+    """Quote a label for a message, unless it looks like a text rather than a name."""
     return f" '{label}'" if fields.is_name(label) and label.isprintable() else ""

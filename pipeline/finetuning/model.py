@@ -6,7 +6,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreT
 
 from data_prep.common.errors import UserError
 from data_prep.tokenizing.loading import has_vocabulary
-from pipeline.finetuning.encoding import Encoder
+from pipeline.finetuning.encoding import ExampleEncoder
 from pipeline.finetuning.kinds.classification import Classification
 from pipeline.finetuning.kinds.kind import Kind
 from pipeline.finetuning.kinds.multi_label import MultiLabel
@@ -37,28 +37,32 @@ def task_of(config: FinetuneConfig, architecture: PreTrainedConfig) -> str:
     return TEXT_TO_TEXT if architecture.is_encoder_decoder and not is_classifier else CLASSIFICATION
 
 
-def load_tokenizer(place: str, architecture: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    """One that can pad. The model is told how, since a decoder classifies from its last token before the padding."""
+def load_tokenizer(place: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     with explained(f"load the tokenizer of '{place}'"):
         tokenizer = AutoTokenizer.from_pretrained(tokenizer_place(place), trust_remote_code=trust_remote_code)
     if not has_vocabulary(tokenizer):
         raise UserError(f"'{place}' comes without a tokenizer. Save the model's tokenizer into that folder.")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
-    tokenizer.eos_token = tokenizer.eos_token or (tokenizer.sep_token if architecture.is_encoder_decoder else None)
-    if tokenizer.pad_token_id is None:
-        raise UserError(f"The tokenizer of '{place}' has no token to pad with. Set its pad_token and save it again.")
-    architecture.pad_token_id = tokenizer.pad_token_id
-    # XLNet classifies from the very last position. For other models, padding on the left would shift the positions.
-    tokenizer.padding_side = "left" if getattr(architecture, "summary_type", None) == "last" else "right"
     return tokenizer
 
 
+def set_padding(tokenizer: PreTrainedTokenizerBase, architecture: PreTrainedConfig) -> None:
+    """Let the tokenizer pad. The model is told how, since a decoder classifies from its last token before that."""
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
+    if architecture.is_encoder_decoder:
+        tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token
+    if tokenizer.pad_token_id is None:
+        raise UserError("The model's tokenizer has no token to pad with. Set its pad_token and save it again.")
+    architecture.pad_token_id = tokenizer.pad_token_id
+    # XLNet classifies from the very last position. For other models, padding on the left would shift the positions.
+    tokenizer.padding_side = "left" if getattr(architecture, "summary_type", None) == "last" else "right"
+
+
 def name_classes(architecture: PreTrainedConfig, kind: type[Kind], classes: list[str]) -> list[str]:
-    """The classes in the order of the model's outputs. A head that already has these keeps its order."""
+    """Name the model's outputs, and return the classes in their order. A head that has these keeps its order."""
     if kind is TextToText:
         return []
-    own = classes_of(architecture)
-    classes = own if sorted(own) == sorted(classes) else classes
+    if sorted(classes_of(architecture)) == sorted(classes):
+        classes = classes_of(architecture)
     outputs = classes or ["value"]
     architecture.id2label = dict(enumerate(outputs))
     architecture.label2id = {label: number for number, label in enumerate(outputs)}
@@ -70,8 +74,10 @@ def classes_of(architecture: PreTrainedConfig) -> list[str]:
     return [str(architecture.id2label[number]) for number in sorted(architecture.id2label)]
 
 
-def encoder_for(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, data: LabelledData, usual: int) -> Encoder:
-    """`usual` is the length without data.max_length, if the model has that many positions. A skeleton will do."""
+def encoder_for(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, data: LabelledData, usual: int
+) -> ExampleEncoder:
+    """Settle the lengths for a model, or its skeleton. `usual` is the default, if it has that many positions."""
     first = shape.first_position(model)
     limit = shape.position_limit(model.config)
     length = data.max_length or (min(usual, limit - first) if limit else usual)
@@ -80,11 +86,11 @@ def encoder_for(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, data
     shape.check_length(model.config, first, target_length, "data.max_target_length")
     tokenizer.model_max_length = length  # so that truncation=True cuts as in training
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
-    return Encoder(tokenizer, length, target_length, takes_types, tokenizer.padding_side == "left")
+    return ExampleEncoder(tokenizer, length, target_length, takes_types, tokenizer.padding_side == "left")
 
 
 def greedy_generation(architecture: PreTrainedConfig, most_tokens: int) -> GenerationConfig:
-    """The base model's beams, penalties and least lengths were tuned for another task."""
+    """Keep only the base model's token ids. Its beams, penalties and least lengths were tuned for another task."""
     place = lineage(architecture.name_or_path)[-1]
     try:
         stock = GenerationConfig.from_pretrained(place)

@@ -155,7 +155,7 @@ def check_reading(data: LabelledData, task: str) -> None:
 
 
 def with_task_defaults(config: FinetuneConfig, task: str, headline: str) -> FinetuneConfig:
-    """The config without the `auto`s that follow from the task."""
+    """Settle the `auto`s that follow from the task."""
     usual_rate = TEXT_TO_TEXT_RATE if task == TEXT_TO_TEXT else DEFAULT_RATE
     rate = usual_rate if config.optim.lr == "auto" else config.optim.lr
     is_named = config.eval.best_metric != "auto"

@@ -49,8 +49,10 @@ class Splits:
 def load_splits(config: FinetuneConfig, kind: type[Kind]) -> Splits:
     data = config.data
     train = kind.reader(data).read(str(data.train))
-    if config.task == "auto" and kind.reader is OneLabel and (looks := other_task({e.label for e in train})):
-        log.warning(f"this run is {kind.name}, but its labels look like {looks}.")
+    if config.task == "auto" and kind.reader is OneLabel:
+        looks = other_task({example.label for example in train})
+        if looks:
+            log.warning(f"this run is {kind.name}, but its labels look like {looks}.")
     classes = kind.classes_of(train, data.label_field)
     reader = kind.reader(replace(data, validation_group=None))
     if data.validation:
@@ -65,7 +67,8 @@ def load_splits(config: FinetuneConfig, kind: type[Kind]) -> Splits:
     sets = [(VALIDATION, validation), *others.items()]
     known = set(classes)
     for _, examples in sets:
-        if unknown := [example for example in examples if not known.issuperset(kind.classes_in(example))]:
+        unknown = [example for example in examples if not known.issuperset(kind.classes_in(example))]
+        if unknown:
             label = min(set(kind.classes_in(unknown[0])) - known)
             problem = f"the label{shown(label)} never occurs in {data.train}"
             refuse(unknown, problem, "Mend its spelling, add training examples of it")
@@ -77,7 +80,7 @@ def load_splits(config: FinetuneConfig, kind: type[Kind]) -> Splits:
 def held_out(
     examples: Sequence[Example], share: float, classes_in: Callable[[Example], Sequence[str]]
 ) -> tuple[list[Example], list[Example]]:
-    """(train, validation). It depends on neither seed nor file order, and a group or a text stays on one side."""
+    """Split into train and validation, whatever the seed and the order. A group or a text stays on one side."""
     keys = [example.group or "\0".join(example.texts) for example in examples]
     counts = Counter(label for example in examples for label in classes_in(example))
     labels_of: dict[str, set[str]] = defaultdict(set)
@@ -125,5 +128,6 @@ def _leaks(train: list[Example], sets: list[tuple[str, list[Example]]], is_held_
     verdicts = iter(minhash.near_copies(texts, [example.text for example in train]))
     for name, examples in sets:
         own = zip(examples, islice(verdicts, len(examples)), strict=True)
-        if leaked := [example for example, is_copy in own if is_copy]:
+        leaked = [example for example, is_copy in own if is_copy]
+        if leaked:
             yield Leak(name, len(leaked), len(examples), leaked[0].place, is_held_out and examples is sets[0][1])

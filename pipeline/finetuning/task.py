@@ -11,7 +11,7 @@ from pipeline.data.hashing import HASH_VERSION
 from pipeline.finetuning import model as fitting
 from pipeline.finetuning.batches import ORDER_VERSION, ExampleSource
 from pipeline.finetuning.class_scores import class_tables
-from pipeline.finetuning.encoding import Encoded, Encoder
+from pipeline.finetuning.encoding import Encoded, ExampleEncoder
 from pipeline.finetuning.evaluation import LabelledSet, is_within_noise
 from pipeline.finetuning.examples import Example, fingerprint
 from pipeline.finetuning.settings import DEFAULT_MAX_LENGTH, TEXT_TO_TEXT, FinetuneConfig, with_task_defaults
@@ -37,7 +37,8 @@ def finetuning_task(config: FinetuneConfig, earlier: Earlier = NEW_RUN) -> Task:
         log.warning(str(leak))
     kind = fitting.KINDS[task](fitting.name_classes(architecture, fitting.KINDS[task], splits.classes))
     config = with_task_defaults(config, task, kind.headline)
-    tokenizer = fitting.load_tokenizer(architecture.name_or_path, architecture, config.model.trust_remote_code)
+    tokenizer = fitting.load_tokenizer(architecture.name_or_path, config.model.trust_remote_code)
+    fitting.set_padding(tokenizer, architecture)
     skeleton = shape.skeleton(architecture, kind.family, config.model)
     encoder = fitting.encoder_for(skeleton, tokenizer, config.data, config.model.positions or DEFAULT_MAX_LENGTH)
     train = kind.encode(encoder, splits.train)
@@ -105,7 +106,7 @@ def finetuning_task(config: FinetuneConfig, earlier: Earlier = NEW_RUN) -> Task:
     return result
 
 
-def _describe_set(encoder: Encoder, name: str, examples: Sequence[Example], encoded: Encoded) -> None:
+def _describe_set(encoder: ExampleEncoder, name: str, examples: Sequence[Example], encoded: Encoded) -> None:
     unknown = unknown_id(encoder.tokenizer)
     text_tokens = encoded.lengths[:, 0].sum() - len(encoded) * encoder.tokenizer.num_special_tokens_to_add()
     lost_share = sum((ids == unknown).sum() for ids in encoded.columns["input_ids"]) / max(1, text_tokens)

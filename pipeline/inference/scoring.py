@@ -8,8 +8,9 @@ import numpy as np
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import progress
-from pipeline.config import ModelConfig
+from pipeline.config import ModelConfig, TrainConfig
 from pipeline.inference.trained_model import load_trained
+from pipeline.launch.processes import Processes
 from pipeline.model.likelihood import TextScorer, longest_row
 from pipeline.pretraining.texts import Entry, Texts
 
@@ -19,18 +20,24 @@ CHUNK_RECORDS = 16384
 
 
 def scores(config: ModelConfig, texts: Texts, size: int, window: int | None = None) -> Iterator[dict[str, Any]]:
-    """In the records' order. `size` is the bytes of text, for the progress bar."""
-    trained = load_trained(config)
-    if window and (longest := longest_row(trained.spec, window)) < window:
+    """Yield a result for each record, in order. `size` is the bytes of text, for the progress bar."""
+    trained = load_trained(config, Processes.join(TrainConfig.timeout_minutes).device)
+    if window and longest_row(trained.spec, window) < window:
+        longest = longest_row(trained.spec, window)
         raise UserError(f"--window {window} is more than the model has positions for. Give at most {longest}.")
     scorer = TextScorer(trained.spec, window)
     with progress("Scoring", size) as advance:
         for entries, encoded in _chunks(texts, scorer, CHUNK_BATCHES * trained.batch_tokens):
             log_probs = scorer.log_probs(trained.model, encoded, trained.batch_tokens).tolist()
-            results = map(_result, log_probs, encoded)
+            if not all(map(math.isfinite, log_probs)):
+                raise UserError("The model's scores are not finite. If it has diverged, give an earlier checkpoint.")
+            results = ({"log_prob": each, "tokens": len(ids)} for each, ids in zip(log_probs, encoded, strict=True))
             for entry in entries:
-                place = {"file": entry.file, "record": entry.record}
-                yield place | (_compared(next(results), next(results)) if texts.is_paired else next(results))
+                result = next(results)
+                if texts.is_paired:
+                    bad = next(results)
+                    result = {"good": result, "bad": bad, "right": result["log_prob"] > bad["log_prob"]}
+                yield {"file": entry.file, "record": entry.record} | result
                 advance(entry.size)
 
 
@@ -50,13 +57,3 @@ def _chunks(texts: Texts, scorer: TextScorer, most_work: int) -> Iterator[tuple[
             work = 0
     if entries:
         yield entries, encoded
-
-
-def _result(log_prob: float, ids: np.ndarray) -> dict[str, Any]:
-    if not math.isfinite(log_prob):
-        raise UserError("The model gives a score that is not finite. If it has diverged, give an earlier checkpoint.")
-    return {"log_prob": log_prob, "tokens": len(ids)}
-
-
-def _compared(good: dict[str, Any], bad: dict[str, Any]) -> dict[str, Any]:
-    return {"good": good, "bad": bad, "right": good["log_prob"] > bad["log_prob"]}

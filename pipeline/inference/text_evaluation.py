@@ -1,8 +1,9 @@
-"""`pretrain eval --text`: a run's evaluation over whole files, which are cut into blocks as they are read."""
+"""`pretrain eval --text`: whole files, with no prep, as one more validation set of a run's evaluator."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import IO
 
 import numpy as np
 import torch
@@ -11,87 +12,122 @@ from data_prep.building.settings import Settings
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log, progress
 from data_prep.tokenizing.loading import find_document_start, find_framing
-from pipeline.config import EvalConfig, ModelConfig, ObjectiveConfig
+from pipeline.batch import Arrays, MicroBatch, Rows
+from pipeline.config import EvalConfig, ModelConfig, ObjectiveConfig, OptimConfig, TrainConfig
+from pipeline.config.settled import Execution, Speedups, Strategy
+from pipeline.data.batches import Layout
 from pipeline.data.hashing import mix
+from pipeline.engines import Engine
 from pipeline.inference.trained_model import load_trained
+from pipeline.launch.processes import Processes
 from pipeline.model.build import ModelSpec
 from pipeline.model.likelihood import MOST_LOGITS, causal_opening, check_ids, longest_row, plain_encoder
 from pipeline.model.scorer import Scorer, Scoring
-from pipeline.monitor.evaluation import loss_metrics
+from pipeline.monitor.evaluation import Evaluator, loss_metrics
+from pipeline.monitor.metrics import UserMetrics
 from pipeline.objectives import BUILT_IN, CheckedObjective
 from pipeline.pretraining.texts import Texts
+from pipeline.runs.history import Row
+from pipeline.runs.locate import locate
 
 
-@torch.no_grad()
 def evaluate_text(
     config: ModelConfig, texts: Texts, size: int, block_size: int | None = None, mask_rate: float | None = None
 ) -> dict[str, float]:
-    """`size` is the bytes of text. What is not given is as in the model's run, or else has its default."""
-    trained = load_trained(config)
+    """Evaluate `size` bytes of text. What is not given is as in the model's run, or else has its default."""
+    processes = Processes.join(TrainConfig.timeout_minutes)
+    trained = load_trained(config, processes.device)
     spec = trained.spec
-    recorded = trained.settings
-    longest = longest_row(spec, block_size or recorded.get("data.block_size") or Settings.block_size)
+    saved = locate(str(config.name)).saved_run()
+    settings = saved.settings if saved else {}
+    longest = longest_row(spec, block_size or settings.get("data.block_size") or Settings.block_size)
     if block_size and longest < block_size:
         raise UserError(f"--data.block_size {block_size} is more than the model has positions for: {longest}.")
-    name = recorded.get("objective.name", "auto")
+    name = settings.get("objective.name", "auto")
     if name not in ("auto", *BUILT_IN):
         log.info(f"The run has an objective of its own. This evaluation uses the built-in one, {spec.family.name}.")
         name = "auto"
-    rate = mask_rate or recorded.get("eval.mask_rate") or EvalConfig.mask_rate
+    rate = mask_rate or settings.get("eval.mask_rate") or EvalConfig.mask_rate
     objective = CheckedObjective(ObjectiveConfig(name, rate), spec.family, spec.tokenizer)
-    scorer = Scorer(trained.model, Scoring(spec.family)).eval()
     log.info(f"Blocks of {longest} tokens" + ("." if spec.family.shifts_labels else f", with a mask rate of {rate:g}."))
 
-    rows = max(1, min(trained.batch_tokens, MOST_LOGITS // spec.architecture.vocab_size) // longest)
-    totals: Counter[str] = Counter()
-    for blocks in _batches(texts, size, spec, longest, rows):
-        check_ids(blocks, spec)
-        keys = np.array([mix(totals["blocks"] + row) for row in range(len(blocks))], np.uint64)
-        arrays = objective.collate(blocks, keys)
-        score = scorer(**{key: torch.tensor(array, device=trained.model.device) for key, array in arrays.items()})
-        totals.update({key: getattr(score, key).item() for key in ("loss_sum", "correct", "targets")})
-        totals.update(blocks=len(blocks), tokens=blocks.size)
-    if not (targets := totals["targets"]):
-        raise UserError("The text is too short to hold a target. Give more text.")
-
-    metrics = loss_metrics("eval", totals["loss_sum"] / targets, totals["correct"] / targets, scorer.scoring)
-    if spec.family.shifts_labels:  # its blocks overlap, and each token is a target once
-        return metrics | {"eval/bits_per_byte": totals["loss_sum"] / math.log(2) / size, "eval/tokens": targets}
-    return metrics | {"eval/tokens": totals["tokens"]}
+    with tempfile.TemporaryFile() as file, progress("Evaluating", size) as advance:
+        text = TextSet(texts, file, spec, objective, longest, size, advance)
+        most_tokens = min(trained.batch_tokens, MOST_LOGITS // spec.architecture.vocab_size)
+        rows = max(1, min(most_tokens // longest, len(text)))
+        execution = Execution(rows, rows, "fp32", Speedups(), Strategy(), groups_by_phase=([],))
+        engine = Engine(Scorer(trained.model, Scoring(spec.family)), processes, execution, OptimConfig())
+        return Evaluator([text], [], engine, Layout(rows, 0, 1, spec.family.shifts_labels))(step=0)
 
 
-def _batches(texts: Texts, size: int, spec: ModelSpec, block_size: int, rows: int) -> Iterator[np.ndarray]:
-    """Documents are joined and framed as by prep. Unlike there, what is left at the end makes a shorter block."""
-    tokenizer = spec.tokenizer
-    is_causal = spec.family.shifts_labels
-    unframed = "none" if is_causal else None
-    framing = find_framing(tokenizer, unframed, None, unframed)
-    start = find_document_start(tokenizer, framing)
-    encoder = plain_encoder(tokenizer)
-    width = block_size - framing.added
-    # A causal block begins with the last token of the one before, since its own first is never predicted.
-    overlap = int(is_causal)
-    stride = width - overlap
+class TextSet:
+    """Documents, joined and framed as by prep. Unlike there, what is left at the end makes a shorter block."""
 
-    def framed(blocks: np.ndarray) -> np.ndarray:
-        for side, token in (((1, 0), framing.opening), ((0, 1), framing.closing)):
-            blocks = blocks if token is None else np.pad(blocks, ((0, 0), side), constant_values=token)
-        return blocks
+    name: str | None = None
+    share = 1.0
+    shows_batches = False
 
-    def whole_blocks(stream: np.ndarray, count: int) -> np.ndarray:
-        return framed(stream[stride * np.arange(count)[:, None] + np.arange(width)])
+    def __init__(
+        self,
+        texts: Texts,
+        file: IO[bytes],
+        spec: ModelSpec,
+        objective: CheckedObjective,
+        block_size: int,
+        size: int,
+        advance: Callable[[int], None],
+    ) -> None:
+        """Tokenize the texts into `file`, so that they may be of any size."""
+        self.rows: Rows = self
+        self.spec = spec
+        self.objective = objective
+        self.size = size
+        self.advance = advance
+        self.is_causal = spec.family.shifts_labels
+        unframed = "none" if self.is_causal else None
+        self.framing = find_framing(spec.tokenizer, unframed, None, unframed)
+        self.width = block_size - self.framing.added
+        # A causal block begins with the last token of the one before, since its own first is never predicted.
+        self.stride = self.width - self.is_causal
 
-    stream = np.array(causal_opening(tokenizer) if is_causal and not start else [], np.int64)
-    with progress("Evaluating", size) as advance:
+        start = find_document_start(spec.tokenizer, self.framing)
+        encoder = plain_encoder(spec.tokenizer)
+        if self.is_causal and not start:
+            np.array(causal_opening(spec.tokenizer), np.int32).tofile(file)
         for entry in texts:
             if entry.texts[0].strip():
                 ids = encoder.encode([*entry.texts])[0]
-                stream = np.concatenate([stream, start, ids, [framing.separator]], dtype=np.int64, casting="unsafe")
-            while len(stream) >= rows * stride + overlap:
-                yield whole_blocks(stream, rows)
-                stream = stream[rows * stride :]
-            advance(entry.size)
-    if count := max(0, len(stream) - overlap) // stride:
-        yield whole_blocks(stream, count)
-    if len(rest := stream[count * stride :]) > 1:  # else it is only the last separator
-        yield framed(rest[None])
+                np.concatenate([start, ids, [self.framing.separator]]).astype(np.int32).tofile(file)
+        self.ids = np.memmap(file, np.int32, "r") if file.tell() else np.empty(0, np.int32)
+
+    def __len__(self) -> int:
+        """Count the whole blocks."""
+        return max(0, len(self.ids) - self.is_causal) // self.stride
+
+    def arrays(self, rows: Sequence[int]) -> Arrays:
+        blocks = np.array([self.ids[row * self.stride :][: self.width] for row in rows], np.int64)
+        for side, token in (((1, 0), self.framing.opening), ((0, 1), self.framing.closing)):
+            if token is not None:
+                blocks = np.pad(blocks, ((0, 0), side), constant_values=token)
+        check_ids(blocks, self.spec)
+        return self.objective.collate(blocks, np.array([mix(row) for row in rows], np.uint64))
+
+    def score(self, engine: Engine, batch: MicroBatch) -> list[float]:
+        score = engine.module(**batch.to(engine.device))
+        self.advance(self.size * len(batch.rows) // max(1, len(self)))
+        return [score.loss_sum.item(), score.correct.item(), score.targets.item()]
+
+    def summarise(self, engine: Engine, scores: list[list[float]], step: int, metrics: UserMetrics) -> Row:
+        tokens = len(self) * (self.width + self.framing.added)
+        rest = len(self.ids) - len(self) * self.stride
+        if rest > 1:  # else it is only the last separator. It fits in no micro-batch, which has rows of one length
+            tensors = {name: torch.tensor(array) for name, array in self.arrays([len(self)]).items()}
+            scores.append(self.score(engine, MicroBatch(tensors, range(0), 0, 0, 0)))
+            tokens += rest + self.framing.added
+        loss, correct, targets = sum(map(np.array, scores), np.zeros(3)).tolist()
+        if not targets:
+            raise UserError("The text is too short to hold a target. Give more text.")
+        row = loss_metrics("eval", loss / targets, correct / targets, engine.scorer.scoring)
+        if self.is_causal:  # its blocks overlap, and each token is a target once
+            return row | {"eval/bits_per_byte": loss / math.log(2) / self.size, "eval/tokens": int(targets)}
+        return row | {"eval/tokens": tokens}

@@ -1,21 +1,21 @@
-"""A language model to use, not to train: from the Hub, a folder, a run or a checkpoint."""
+"""Load a model to use, not to train. `pretrain score`, `pretrain eval` and `finetune predict` all get theirs here."""
 
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedModel
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log, only_notices
-from data_prep.tokenizing.loading import has_vocabulary
-from pipeline.config import ModelConfig, TrainConfig
-from pipeline.launch.processes import Processes
-from pipeline.launch.ranks import own_place
+from pipeline.config import ModelConfig
+from pipeline.config.families import Family
+from pipeline.finetuning.model import load_tokenizer
 from pipeline.model.architecture import explained, family_of, load_architecture
 from pipeline.model.build import ModelSpec
-from pipeline.model.loading.adapter_folder import is_adapter, tokenizer_place
+from pipeline.model.loading.adapter_folder import is_adapter
 from pipeline.model.loading.adapter_loading import load_adapted
 from pipeline.model.loading.pretrained import listed, load_pretrained
 from pipeline.runs.checkpoint import UNTRANSFORMED_CONFIG
@@ -24,6 +24,7 @@ from pipeline.runs.locate import locate
 from pipeline.system.hardware import device_name, tune
 from pipeline.system.notices import quieten_libraries
 
+CPU = torch.device("cpu")
 CPU_BATCH_TOKENS = 2048
 GPU_BATCH_TOKENS = 16384
 
@@ -31,25 +32,26 @@ GPU_BATCH_TOKENS = 16384
 @dataclass(frozen=True)
 class TrainedModel:
     model: PreTrainedModel
-    """In fp32 and evaluation mode, on the GPU if there is one."""
+    """In fp32 and evaluation mode."""
     spec: ModelSpec
-    settings: dict[str, Any]
-    """Those recorded by the run that it comes from, if any."""
 
     @property
     def batch_tokens(self) -> int:
         return CPU_BATCH_TOKENS if self.model.device.type == "cpu" else GPU_BATCH_TOKENS
 
 
-def load_trained(config: ModelConfig) -> TrainedModel:
-    """A run stands for its exported model or, until it is finished, for its newest checkpoint."""
-    if own_place().count > 1:
-        raise UserError("This command uses one process. Start it without a launcher, once for each part of the input.")
+def load_trained(
+    asked: ModelConfig, device: torch.device = CPU, choose_head: Callable[[PreTrainedConfig], Family] | None = None
+) -> TrainedModel:
+    """Load `asked.name`: a Hub id, or the folder of a model, an adapter, a checkpoint or a run.
+
+    A run stands for its exported model or, until it is finished, for its newest checkpoint. The model gets its
+    language-model head, unless `choose_head` names another.
+    """
     quieten_libraries()
-    name = str(config.name)
-    location = locate(name)
+    location = locate(str(asked.name))
     run = location.run
-    saved = location.saved_run()
+    trust = asked.trust_remote_code
     with tempfile.TemporaryDirectory() as scratch:
         if location.kind == "run" and run and run.is_finished() and not run.missing_from_model():
             folder = shown = str(run.model)
@@ -57,37 +59,32 @@ def load_trained(config: ModelConfig) -> TrainedModel:
             checkpoint = location.checkpoint()
             shown = str(checkpoint.path)
             folder = str(Path(scratch, "model"))
-            export(checkpoint, Path(folder), trust_remote_code=config.trust_remote_code)
+            export(checkpoint, Path(folder), trust_remote_code=trust)
         else:
-            folder = shown = str(location.path) if location.path.exists() else name
-        model, spec = _load(replace(config, name=folder), shown)
+            folder = shown = str(location.path if location.path.exists() else asked.name)
+        if Path(folder, UNTRANSFORMED_CONFIG).exists() and not asked.transform:
+            raise UserError(f"{shown} was trained with a model.transform. Give the same.")
 
-    device = Processes.join(TrainConfig.timeout_minutes).device
+        # The other settings say how the model came about, and are in its files by now.
+        config = ModelConfig(folder, attention=asked.attention, transform=asked.transform, trust_remote_code=trust)
+        architecture = load_architecture(config)
+        family = choose_head(architecture) if choose_head else family_of(architecture, config, None)
+        tokenizer = load_tokenizer(folder, trust)
+        if config.transform:
+            with explained(f"load '{shown}'"):
+                model = load_export(Path(folder), family.name, config)
+        else:
+            load = load_adapted if is_adapter(folder) else load_pretrained
+            with only_notices(lambda _: False):  # they are about training and exporting
+                model, _, untrained = load(config, architecture, family)
+            if untrained:
+                what = "language" if family.is_language_model else family.name
+                raise UserError(
+                    f"'{shown}' is not a whole {what} model, so its scores would be random. "
+                    f"It lacks {listed(untrained)}. Give a model that was trained with this head."
+                )
+
     if device.type == "cpu":  # on a GPU it would trade digits for speed
         tune(device)
-    log.info(f"{shown}: {type(model).__name__}, device {device_name(device)}, precision fp32")
-    return TrainedModel(model.to(device).eval(), spec, saved.settings if saved else {})
-
-
-def _load(config: ModelConfig, shown: str) -> tuple[PreTrainedModel, ModelSpec]:
-    name = str(config.name)
-    if Path(name, UNTRANSFORMED_CONFIG).exists() != bool(config.transform):
-        state = "without a model.transform. Drop that" if config.transform else "with a model.transform. Give the same"
-        raise UserError(f"{shown} was trained {state}.")
-    architecture = load_architecture(config)
-    family = family_of(architecture, config, None)
-    with explained(f"load the tokenizer of '{shown}'"):
-        tokenizer = AutoTokenizer.from_pretrained(tokenizer_place(name), trust_remote_code=config.trust_remote_code)
-    if not has_vocabulary(tokenizer):
-        raise UserError(f"'{shown}' holds no tokenizer. Save the model's tokenizer beside it.")
-    spec = ModelSpec(config, architecture, family, tokenizer)
-    if config.transform:
-        return load_export(Path(name), family.name, config), spec
-    with only_notices(lambda _: False):  # the notices are about training and exporting
-        model, _, untrained = (load_adapted if is_adapter(name) else load_pretrained)(config, architecture, family)
-    if untrained:
-        raise UserError(
-            f"'{shown}' is not a whole language model, so its scores would be random. It lacks {listed(untrained)}. "
-            "Give the model from before fine-tuning."
-        )
-    return model, spec
+    log.info(f"{shown}: {type(model).__name__}, device {device_name(device)}")
+    return TrainedModel(model.to(device).eval(), ModelSpec(config, architecture, family, tokenizer))

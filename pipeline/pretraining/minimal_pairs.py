@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -28,7 +27,7 @@ class NoRows:
 
 @dataclass
 class PairSet:
-    """Its texts differ in length, so it has no micro-batches of the run's one shape. It makes its own."""
+    """A set of pairs. Its texts differ in length, so it makes its own batches instead of those of the run."""
 
     name: str | None
     scorer: TextScorer
@@ -41,7 +40,7 @@ class PairSet:
     def score(self, engine: Engine, batch: MicroBatch) -> None:
         """Without rows, there is no batch to score."""
 
-    def summarise(self, engine: Engine, scores: list[Any], step: int, metrics: UserMetrics) -> Row:
+    def summarise(self, engine: Engine, scores: list[None], step: int, metrics: UserMetrics) -> Row:
         processes = engine.processes
         batch_tokens = engine.execution.micro_batch_size * self.block_size  # known to fit in memory
         own = engine.call(
@@ -52,7 +51,7 @@ class PairSet:
 
 
 def pair_sets(entries: list[Pairs], model: ModelSpec, block_size: int, corpora: set[str]) -> list[PairSet]:
-    """`corpora` are the names of the other validation sets."""
+    """Make a validation set of each entry. `corpora` are the names of the other validation sets."""
     if not entries:
         return []
     if model.family.is_encoder_decoder:
@@ -63,7 +62,8 @@ def pair_sets(entries: list[Pairs], model: ModelSpec, block_size: int, corpora: 
         if not entry.name or entry.name in {*corpora, *sets}:
             raise UserError(f"eval.pairs: the name '{entry.name}' is empty or taken. Give each set a name of its own.")
         pairs = Texts.find([entry.path], TextSettings(), (entry.good, entry.bad))
-        if not (texts := [scorer.encode(text) for pair in pairs for text in pair.texts]):
+        texts = [scorer.encode(text) for pair in pairs for text in pair.texts]
+        if not texts:
             raise UserError(f"eval.pairs: {entry.path} holds no pair.")
         sets[entry.name] = PairSet(entry.name, scorer, texts, block_size)
     return list(sets.values())

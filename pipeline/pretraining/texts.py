@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Texts:
-    """It can be read more than once."""
+    """The records of some inputs, which can be read more than once."""
 
     sources: list[Source]
     settings: TextSettings
@@ -47,24 +47,24 @@ class Texts:
 
     def __iter__(self) -> Iterator[Entry]:
         for source in self.sources:
-            yield from self._pairs(source) if self.is_paired else self._texts(source)
+            name = source_name(source)
+            if self.is_paired:
+                for record in source.records(self.settings.read_options, lambda _: None):
+                    texts = {field: text_of(record, field) for field in self.settings.text_fields}
+                    for field, text in texts.items():
+                        if not text.strip():  # it would always win
+                            raise BadRecord(record.place, f"the field '{field}' is empty, and a pair needs two texts")
+                    yield Entry(name, record.number, tuple(texts.values()))
+            else:
+                # With `stop`, the message would offer a flag of prep's.
+                for document in read_documents(source, replace(self.settings, on_error="skip"), lambda _: None):
+                    if document.error:
+                        raise document.error
+                    yield Entry(name, document.record.number, (document.text,))
 
     def checked_size(self) -> int:
-        """Bytes of text. It reads everything, so a bad record is found before the model has spent hours."""
-        if not (size := sum(entry.size for entry in self)):
+        """Count the bytes of text. That reads everything, so a bad record is found before the model has spent hours."""
+        size = sum(entry.size for entry in self)
+        if not size:
             raise UserError(f"There is no text in {', '.join(map(source_name, self.sources[:3]))}.")
         return size
-
-    def _texts(self, source: Source) -> Iterator[Entry]:
-        # With `stop`, the message would offer a flag of prep's.
-        for document in read_documents(source, replace(self.settings, on_error="skip"), lambda _: None):
-            if document.error:
-                raise document.error
-            yield Entry(source_name(source), document.record.number, (document.text,))
-
-    def _pairs(self, source: Source) -> Iterator[Entry]:
-        for record in source.records(self.settings.read_options, lambda _: None):
-            texts = {name: text_of(record, name) for name in self.settings.text_fields}
-            if empty := [name for name, text in texts.items() if not text.strip()]:  # it would always win
-                raise BadRecord(record.place, f"the field '{empty[0]}' is empty, and a pair needs two texts")
-            yield Entry(source_name(source), record.number, tuple(texts.values()))

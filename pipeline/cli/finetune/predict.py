@@ -24,7 +24,7 @@ SETTINGS = (
 
 def main(arguments: Sequence[str]) -> None:
     parser = command_parser("finetune predict", __doc__)
-    parser.add_argument("model", metavar="RUN_OR_MODEL", help="a finished run, a model's folder or a hub id")
+    parser.add_argument("model", metavar="RUN_OR_MODEL", help="a hub id, or the folder of a run or a model")
     parser.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or globs; plain text by the line")
     parser.add_argument("--out", metavar="FILE", required=True, type=user_path, help=f"ends in {', '.join(SUFFIXES)}")
     parser.add_argument("--batch-size", metavar="N", type=positive, default=32, help="rows at once (default: 32)")
@@ -35,9 +35,17 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"--out must be a file whose name gives its format: {', '.join(SUFFIXES)}.")
     if own_place().count > 1:
         raise UserError("predict runs in one process. Start it without a launcher.")
-    given = {key: value for key in SETTINGS if (value := getattr(options, key)) is not None}
+    given = {key: value for key, value in vars(options).items() if key in SETTINGS and value is not None}
     config = config_from_arguments(FinetuneConfig, [f"--{key}={value}" for key, value in given.items()])
-    _take_from_run(config, options.model, given)
+    config.model.name = options.model
+    saved = locate(options.model).saved_run()
+    if saved and saved.is_finetuning:  # it gives the task and the fields, but never any code to run
+        config.task = saved.settings["task"]
+        config.data.max_target_length = saved.settings["data.max_target_length"]
+        for field in FIELDS:
+            value = saved.asked.get("data", {}).get(field)
+            if value and f"data.{field}" not in given:
+                setattr(config.data, field, str(value))
 
     from pipeline.inference.predictions import predict
     from pipeline.inference.predictor import Predictor
@@ -46,26 +54,6 @@ def main(arguments: Sequence[str]) -> None:
     predictor = Predictor(config, options.batch_size, None if precision == "auto" else precision)
     check_reading(config.data, predictor.kind.name)
     reader = predictor.kind.reader(config.data, needs_labels="data.label_field" in given)
-    if metrics := predict(predictor, reader, options.inputs, options.out):
+    metrics = predict(predictor, reader, options.inputs, options.out)
+    if metrics:
         report("\n".join(f"{name} {figure(value)}" for name, value in metrics.items()))
-
-
-def _take_from_run(config: FinetuneConfig, name: str, given: dict[str, str]) -> None:
-    """Sets the model and, if it is a run's, the task and the fields that are not given. Never any code to run."""
-    location = locate(name)
-    config.model.name = str(location.path)
-    if location.kind == "run":
-        config.model.name = str(location.path / "model")
-        if not (location.path / "model").is_dir():
-            raise UserError(
-                f"{location.path} has no model yet. Finish the run, or give the folder that `pretrain export` writes."
-            )
-    saved = location.saved_run()
-    if not saved or not saved.is_finetuning:
-        return
-    config.task = saved.settings["task"]
-    config.data.max_target_length = saved.settings["data.max_target_length"]
-    for field in FIELDS:
-        value = saved.asked.get("data", {}).get(field)
-        if value and f"data.{field}" not in given:
-            setattr(config.data, field, str(value))

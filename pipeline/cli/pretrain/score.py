@@ -1,21 +1,18 @@
 """Write each text's log-probability as a JSON line: for a masked model, its pseudo-log-likelihood."""
 
 import json
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 
 from data_prep.cli.shared import show
-from data_prep.common.durable import commit, unfinished, user_path, writing
+from data_prep.common.durable import user_path
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
 from data_prep.sources.discovery import InputFile, format_by_extension
 from pipeline.cli.pretrain.text_flags import INPUT_HELP, add_model_and_text_flags, model_of, texts_of
 from pipeline.cli.shared import command_parser, positive
-from pipeline.pretraining.texts import Texts
+from pipeline.runs import owned
 from pipeline.system.imports import importing
 from pipeline.system.notices import figure
 
@@ -33,54 +30,37 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError("--pairs names the fields to read. Drop --text-field.")
     config = model_of(options)
     texts = texts_of(options, options.inputs, options.pairs and tuple(options.pairs))
-    if options.out:
-        _check_out(options.out, texts)
+    out = options.out
+    if out and out.exists() and not out.is_file():
+        raise UserError(f"--out {out} is not a file. Name one, such as scores.jsonl.")
+    if out and out.exists() and any(isinstance(each, InputFile) and each.path.samefile(out) for each in texts.sources):
+        raise UserError(f"--out {out} is one of the inputs. Name another file, outside the input folders.")
+    if out and format_by_extension(out) and out.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".txt"):
+        raise UserError(f"--out {out} would hold plain JSON Lines. Give it a name that ends in .jsonl.")
     size = texts.checked_size()
 
     records: Counter[str] = Counter()
     right: Counter[str] = Counter()
-    with _lines_to(options.out, or_print=not options.pairs) as write:
+    with suppress(BrokenPipeError), ExitStack() as stack:  # `| head` has seen enough
+        file = None
+        if out:
+            draft = stack.enter_context(owned.writing_file(out))
+            file = stack.enter_context(draft.open("w"))
         with importing():
             from pipeline.inference.scoring import scores
         for result in scores(config, texts, size, options.window):
-            write(result)
+            if out or not options.pairs:
+                print(json.dumps(result), file=file, flush=not out)
             records[result["file"]] += 1
             right[result["file"]] += result.get("right", False)
-    if options.out:
-        log.info(f"Wrote {records.total():,} lines to {options.out}.")
+    if out:
+        log.info(f"Wrote {records.total():,} lines to {out}.")
     if options.pairs:
-        for file in records if len(records) > 1 else ():
-            show(f"{file}: {_accuracy(right[file], records[file])}")
+        if len(records) > 1:
+            for name, count in records.items():
+                show(f"{name}: {_accuracy(right[name], count)}")
         show(_accuracy(right.total(), records.total()))
 
 
 def _accuracy(right: int, pairs: int) -> str:
     return f"accuracy {figure(right / pairs)} ({right:,} of {pairs:,} pairs)"
-
-
-def _check_out(out: Path, texts: Texts) -> None:
-    if out.exists() and not out.is_file():
-        raise UserError(f"--out {out} is not a file. Name one, such as scores.jsonl.")
-    if out.exists() and any(isinstance(each, InputFile) and each.path.samefile(out) for each in texts.sources):
-        raise UserError(f"--out {out} is one of the inputs. Name another file, outside the input folders.")
-    if format_by_extension(out) and out.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".txt"):
-        raise UserError(f"--out {out} would hold plain JSON Lines. Give it a name that ends in .jsonl.")
-
-
-@contextmanager
-def _lines_to(out: Path | None, or_print: bool) -> Iterator[Callable[[dict[str, Any]], object]]:
-    """The file gets its name once it is whole."""
-    if not out:
-        stdout = sys.stdout
-        with suppress(BrokenPipeError):  # `| head` has seen enough
-            yield lambda result: or_print and print(json.dumps(result), file=stdout, flush=True)
-        return
-    try:
-        with writing(out):
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with unfinished(out).open("w") as file:
-                yield lambda result: print(json.dumps(result), file=file)
-            commit(out)
-    finally:
-        with suppress(OSError):
-            unfinished(out).unlink()

@@ -4,9 +4,11 @@ import argparse
 from dataclasses import replace
 
 from data_prep.building.settings import TextSettings
+from data_prep.common.errors import UserError
 from data_prep.sources.record import FORMATS, TEXT_UNITS, TOKEN_FORMATS
 from pipeline.config import ModelConfig, PretrainConfig
 from pipeline.config.loader import load_config
+from pipeline.launch.ranks import own_place
 from pipeline.pretraining.texts import Texts
 
 INPUT_HELP = "a file, folder, glob, or hf:NAME[:CONFIG[:SPLIT]]"
@@ -25,6 +27,8 @@ def add_model_and_text_flags(parser: argparse.ArgumentParser, document: str) -> 
 
 
 def model_of(options: argparse.Namespace) -> ModelConfig:
+    if own_place().count > 1:
+        raise UserError("This command uses one process. Start it without a launcher, once for each part of the input.")
     asked = load_config(PretrainConfig, None, {"model.transform": options.transform})  # it may come with args
     return replace(asked.model, name=options.model, trust_remote_code=options.trust)
 

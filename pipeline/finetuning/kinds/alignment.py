@@ -14,7 +14,7 @@ Pieces = tuple[np.ndarray, np.ndarray]  # a sentence's ids, and the place of eac
 
 
 def split_words(tokenizer: PreTrainedTokenizerBase, sentences: Sequence[Sequence[str]]) -> Iterator[Pieces]:
-    """The ids are those of the running text, as `transformers.pipeline` will tokenize it."""
+    """Tokenize each sentence. The ids are those of the running text, as `transformers.pipeline` will tokenize it."""
     if not tokenizer.is_fast:
         yield from (_word_by_word(tokenizer, words) for words in sentences)
         return
@@ -30,7 +30,7 @@ def split_words(tokenizer: PreTrainedTokenizerBase, sentences: Sequence[Sequence
 
 
 def _word_by_word(tokenizer: PreTrainedTokenizerBase, words: Sequence[str]) -> Pieces:
-    """Without offsets, or where a word vanishes or shares a piece. Every word gets one, if only the unknown token."""
+    """Give every word a piece, if only the unknown token: without offsets, or where words vanish or share one."""
     stand_in = tokenizer.pad_token_id if tokenizer.unk_token_id is None else tokenizer.unk_token_id
     spaced = [words[0], *(f" {word}" for word in words[1:])]
     pieces = [ids or [stand_in] for ids in tokenizer(spaced, add_special_tokens=False, verbose=False)["input_ids"]]
@@ -38,7 +38,7 @@ def _word_by_word(tokenizer: PreTrainedTokenizerBase, words: Sequence[str]) -> P
 
 
 def windows(firsts: np.ndarray, length: int, room: int) -> Iterator[tuple[slice, slice]]:
-    """The pieces of each window, and the words that are tagged in it. Every word is, once and in order."""
+    """Yield the pieces of each window, and the words that are tagged in it. Every word is, once and in order."""
     context = room // CONTEXT_SHARE
     stride = room - 2 * context
     count = 1 + max(0, ceil((length - room) / stride))

@@ -16,7 +16,7 @@ from data_prep.sources.record import BadRecord, Record
 from pipeline.batch import Tensors
 from pipeline.config.families import CLASSIFIER
 from pipeline.finetuning.conll import SUFFIX, TAG_FIELDS, WORD_FIELDS
-from pipeline.finetuning.encoding import Encoded, Encoder
+from pipeline.finetuning.encoding import Encoded, ExampleEncoder
 from pipeline.finetuning.example_scores import Scores
 from pipeline.finetuning.examples import Example, shown, spelling
 from pipeline.finetuning.kinds.kind import Answer, Kind, Reader
@@ -28,7 +28,7 @@ MOST_GRADES = 5  # more numbers than this, fractions among them, are hardly clas
 
 
 class OneLabel(Reader):
-    """Where the labels look like those of another task, it says so."""
+    """Reads one label or text for each record, and says so where the labels are those of another task."""
 
     def read(self, inputs: str) -> list[Example]:
         try:
@@ -40,18 +40,17 @@ class OneLabel(Reader):
 
     def parser(self, sample: list[Record]) -> Callable[[Record], Example]:
         first = sample[0]
-        words, tags = (
-            [value for name in names if isinstance(value := fields.lookup(first.fields, name), list)]
-            for names in ((self.config.text_field or "text", *WORD_FIELDS), (self.config.label_field, *TAG_FIELDS))
-        )
+        words = _first_list(first, self.config.text_field or "text", *WORD_FIELDS)
+        tags = _first_list(first, self.config.label_field, *TAG_FIELDS)
         has_one_label = isinstance(fields.lookup(first.fields, self.config.label_field), str | int | float)
-        if words and tags and len(words[0]) == len(tags[0]) and self.needs_labels and not has_one_label:
+        if words and len(words) == len(tags) and self.needs_labels and not has_one_label:
             raise BadRecord(first.place, "the record holds words with a tag for each; set task=tokens")
         return super().parser(sample)
 
     def label(self, record: Record) -> str | None:
         name = self.config.label_field
-        if isinstance(value := fields.lookup(record.fields, name), list | dict):
+        value = fields.lookup(record.fields, name)
+        if isinstance(value, list | dict):
             mend = "give each record one label, or set task=multi-label"
             raise BadRecord(record.place, f"the field '{name}' holds several values; {mend}")
         return spelling(value, record, name) or None
@@ -85,10 +84,10 @@ class Classification(Kind):
     def classes_in(example: Example) -> Sequence[str]:
         return (example.label,)
 
-    def encode(self, encoder: Encoder, examples: Sequence[Example]) -> Encoded:
+    def encode(self, encoder: ExampleEncoder, examples: Sequence[Example]) -> Encoded:
         return encoder.rows(examples, [np.array(self.numbers.get(example.label, 0), np.int64) for example in examples])
 
-    def answer(self, encoder: Encoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
+    def answer(self, encoder: ExampleEncoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
         logits = scorer.model(**scorer.inputs(batch)).logits.float()
         losses = functional.cross_entropy(logits, batch["labels"], reduction="none")
         rows = zip(logits.argmax(dim=-1).tolist(), logits.softmax(dim=-1).amax(dim=-1).tolist(), strict=True)
@@ -100,13 +99,14 @@ class Classification(Kind):
 
 
 def ordered_classes(mentions: Iterable[tuple[str, str]]) -> list[str]:
-    """From labels with their places. Warns of those that differ only in spelling."""
+    """Sort labels, given with their places, and warn of those that differ only in spelling."""
     places: dict[str, str] = {}
     for label, place in mentions:
         places.setdefault(label, place)
     spellings: dict[object, str] = {}
     for label, place in places.items():
-        if (earlier := spellings.setdefault(_meaning(label), label)) != label:
+        earlier = spellings.setdefault(_meaning(label), label)
+        if earlier != label:
             log.warning(
                 f"the labels{shown(earlier)} ({places[earlier]}) and{shown(label)} ({place}) differ only in "
                 "spelling, and count as two classes."
@@ -115,7 +115,7 @@ def ordered_classes(mentions: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def other_task(labels: set[str]) -> str | None:
-    """What these single labels look like, if not like classes or texts."""
+    """Say what these single labels look like, if not like classes or texts."""
     numbers = [_meaning(label)[0] for label in labels]
     if len(labels) > MOST_GRADES and math.inf not in numbers and not all(number.is_integer() for number in numbers):
         return "numbers on a scale. To predict those, set task=regression"
@@ -127,8 +127,13 @@ def other_task(labels: set[str]) -> str | None:
     return None
 
 
+def _first_list(record: Record, *names: str) -> list[object]:
+    values = (fields.lookup(record.fields, name) for name in names)
+    return next((value for value in values if isinstance(value, list)), [])
+
+
 def _meaning(label: str) -> tuple[float, str]:
-    """Sorts numbers by value and before words. Equal for 1 and 1.0, and for 'Spam.' and 'spam'."""
+    """Sort numbers by value and before words. The key is equal for 1 and 1.0, and for 'Spam.' and 'spam'."""
     try:
         number = float(label)
     except ValueError:

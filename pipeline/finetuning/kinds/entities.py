@@ -14,7 +14,7 @@ def is_entity_tag(tag: str) -> bool:
 
 
 def marks_entities(tags: Iterable[str]) -> bool:
-    """Whether most of these distinct tags are like B-PER, rather than like NOUN."""
+    """Tell whether most of these distinct tags are like B-PER, rather than like NOUN."""
     votes = [is_entity_tag(tag) for tag in tags]
     return 2 * sum(votes) > len(votes)
 
@@ -24,7 +24,7 @@ def role(tag: str) -> str:
 
 
 def entities(tags: Sequence[str]) -> dict[tuple[int, int], str]:
-    """(first word, last word) -> type. A tag that cannot go on with the entity before it begins one."""
+    """Map (first word, last word) to the type. A tag that cannot go on with the entity before it begins one."""
     found = {}
     start = 0
     for index, tag in enumerate(tags):

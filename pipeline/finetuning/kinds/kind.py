@@ -16,7 +16,7 @@ from data_prep.sources.discovery import Source, discover
 from data_prep.sources.record import Advance, BadRecord, ReadOptions, Record
 from pipeline.batch import Tensors
 from pipeline.config.families import Family
-from pipeline.finetuning.encoding import Encoded, Encoder
+from pipeline.finetuning.encoding import Encoded, ExampleEncoder
 from pipeline.finetuning.example_scores import NO_CLASS, Measure, Scores
 from pipeline.finetuning.examples import Example, Label, naming_our_flags, refuse, spelling, text_fields
 from pipeline.finetuning.settings import LabelledData
@@ -27,7 +27,7 @@ Pair = tuple[str | None, str | None]  # what was expected, and what was predicte
 
 
 class Answer(NamedTuple):
-    """The model's, for one row of a batch or one example."""
+    """What the model says of one row of a batch or one example."""
 
     label: Any  # a `Label`
     score: float | tuple[float, ...] | None = None  # how sure it is
@@ -36,7 +36,7 @@ class Answer(NamedTuple):
 
 
 class Reader(ABC):
-    """Files -> examples."""
+    """Reads labelled files into examples."""
 
     def __init__(self, config: LabelledData, needs_labels: bool = True) -> None:
         self.config = config
@@ -44,7 +44,7 @@ class Reader(ABC):
 
     @abstractmethod
     def label(self, record: Record) -> Label | None:
-        """None if the record has none."""
+        """Read the record's label, if it has one."""
 
     @property
     def label_fields(self) -> list[str]:
@@ -58,7 +58,7 @@ class Reader(ABC):
         return ReadOptions(config.format, config.encoding, "line", tuple(columns))
 
     def read(self, inputs: str) -> list[Example]:
-        """Every record of the inputs. None is left out: one without text or label is an error."""
+        """Read every record of the inputs. None is left out: one without text or label is an error."""
         examples = [example for _, example in self.rows(self.sources(inputs))]
         if not examples:
             raise UserError(f"{inputs} holds no examples. Give a file with a text and a label in each record.")
@@ -75,12 +75,13 @@ class Reader(ABC):
         return found.sources
 
     def rows(self, sources: Iterable[Source], advance: Advance = lambda _: None) -> Iterator[tuple[Record, Example]]:
-        """One at a time, so that a file may be of any size."""
+        """Yield one record at a time, so that a file may be of any size."""
         group = self.config.validation_group
         with naming_our_flags():
             for source in sources:
                 records = map(_readable, self.records(source, advance))
-                if not (sample := list(islice(records, SAMPLE_RECORDS))):
+                sample = list(islice(records, SAMPLE_RECORDS))
+                if not sample:
                     continue
                 parse = self.parser(sample)
                 if group:
@@ -93,7 +94,7 @@ class Reader(ABC):
         return source.records(self.options, advance)
 
     def parser(self, sample: list[Record]) -> Callable[[Record], Example]:
-        """For the file that begins with these records."""
+        """Make the parser for the file that begins with these records."""
         names = text_fields(sample, self.config, self.label_fields, self.needs_labels)
 
         def parse(record: Record) -> Example:
@@ -118,7 +119,7 @@ class Kind(ABC):
 
     @classmethod
     def classes_of(cls, train: Sequence[Example], field: str) -> list[str]:
-        """Refuses training examples from which nothing can be learnt."""
+        """Find the classes, and refuse training examples from which nothing can be learnt."""
         return []
 
     @staticmethod
@@ -126,31 +127,31 @@ class Kind(ABC):
         return ()
 
     def check(self, examples: Sequence[Example], name: str) -> None:  # noqa: B027
-        """Warns of what is doubtful in a set."""
+        """Warn of what is doubtful in a set."""
 
     @abstractmethod
-    def encode(self, encoder: Encoder, examples: Sequence[Example]) -> Encoded:
-        """Any label stands in for one that is missing or unknown, as it may be in `finetune predict`."""
+    def encode(self, encoder: ExampleEncoder, examples: Sequence[Example]) -> Encoded:
+        """Tokenize. Any label stands in for one that is missing or unknown, as it may be in `finetune predict`."""
 
     @abstractmethod
-    def answer(self, encoder: Encoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
-        """For each row."""
+    def answer(self, encoder: ExampleEncoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
+        """Run the model, and answer each row."""
 
     def by_example(self, encoded: Encoded, answers: list[Answer]) -> list[Answer]:
-        """From the answers for all the rows of `encoded`, in their order."""
+        """Join the answers for all the rows of `encoded`, in their order, into one for each example."""
         return answers
 
     @abstractmethod
     def score(self, examples: Sequence[Example], answers: Sequence[Answer]) -> Scores: ...
 
     def majority(self, train: Sequence[Example], examples: Sequence[Example]) -> list[Answer]:
-        """The best that can be answered without reading the texts."""
+        """Give the best answers that can be given without reading the texts."""
         return [Answer(most_common(example.label for example in train))] * len(examples)
 
     def paired_scores(
         self, measure: Measure, answers: Sequence[Answer], correct: Sequence[int], pairs: Sequence[Sequence[Pair]]
     ) -> Scores:
-        """`pairs` has each example's. A class that the model lacks gets a number too, and counts as missed."""
+        """Score each example's `pairs`. A class that the model lacks gets a number too, and counts as missed."""
         numbers = self._scored
         if not numbers and measure != "entities":
             numbers.update(self.numbers)
@@ -161,7 +162,7 @@ class Kind(ABC):
 
 
 def losses_of(answers: Sequence[Answer]) -> tuple[np.ndarray, np.ndarray]:
-    """The first two columns of `Scores`."""
+    """Return the first two columns of `Scores`."""
     return np.array([answer.loss for answer in answers]), np.array([answer.targets for answer in answers])
 
 
@@ -178,6 +179,7 @@ def _readable(record: Record) -> Record:
 def _group(record: Record, name: str) -> str:
     value = fields.lookup(record.fields, name)
     items = value if isinstance(value, list) else [value]
-    if not (group := " ".join(spelling(item, record, name) for item in items).strip()):
+    group = " ".join(spelling(item, record, name) for item in items).strip()
+    if not group:
         raise BadRecord(record.place, f"the field '{name}' (data.validation_group) is empty; fill it in")
     return group

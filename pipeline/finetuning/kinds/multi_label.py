@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from data_prep.sources import fields
 from data_prep.sources.record import BadRecord, Record
 from pipeline.batch import Tensors
 from pipeline.config.families import MULTI_LABELLER
-from pipeline.finetuning.encoding import Encoded, Encoder
+from pipeline.finetuning.encoding import Encoded, ExampleEncoder
 from pipeline.finetuning.example_scores import Scores
 from pipeline.finetuning.examples import Example, is_missing, items_in, spelling
 from pipeline.finetuning.kinds.classification import ordered_classes
@@ -56,7 +55,8 @@ class MultiLabel(Kind):
     def classes_of(cls, train: Sequence[Example], field: str) -> list[str]:
         if len({example.label for example in train}) < 2:
             raise UserError(f"Every training example has the same '{field}'. Give the names of each one's labels.")
-        if not 2 <= (count := len({label for example in train for label in example.label})) <= MOST_CLASSES:
+        count = len({label for example in train for label in example.label})
+        if not 2 <= count <= MOST_CLASSES:
             raise UserError(f"multi-label takes 2 to {MOST_CLASSES:,} classes, and '{field}' holds {count:,}.")
         return ordered_classes((label, example.place) for example in train for label in example.label)
 
@@ -64,13 +64,13 @@ class MultiLabel(Kind):
     def classes_in(example: Example) -> Sequence[str]:
         return example.label
 
-    def encode(self, encoder: Encoder, examples: Sequence[Example]) -> Encoded:
+    def encode(self, encoder: ExampleEncoder, examples: Sequence[Example]) -> Encoded:
         flags = np.zeros((len(examples), len(self.classes)), bool)
         for row, example in zip(flags, examples, strict=True):
             row[[self.numbers[label] for label in example.label or () if label in self.numbers]] = True
         return encoder.rows(examples, list(flags))
 
-    def answer(self, encoder: Encoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
+    def answer(self, encoder: ExampleEncoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
         logits = scorer.model(**scorer.inputs(batch)).logits
         losses = row_losses(self.family, logits, batch["labels"]).tolist()
         answers = []
@@ -85,14 +85,15 @@ class MultiLabel(Kind):
         return self.paired_scores("labels", answers, [all(a == b for a, b in own) for own in pairs], pairs)
 
     def majority(self, train: Sequence[Example], examples: Sequence[Example]) -> list[Answer]:
-        """The most frequent label, and any other that most examples have."""
+        """Answer with the most frequent label, and any other that most examples have."""
         counts = Counter(label for example in train for label in example.label)
         least = min(max(counts.values()), len(train) // 2 + 1)
         return [Answer(tuple(label for label, count in counts.items() if count >= least))] * len(examples)
 
 
-def _is_set(flag: Any, record: Record, name: str) -> bool:
-    if (word := spelling(flag, record, name).casefold()) not in FLAGS:
+def _is_set(flag: object, record: Record, name: str) -> bool:
+    word = spelling(flag, record, name).casefold()
+    if word not in FLAGS:
         raise BadRecord(record.place, f"a class of '{name}' is marked with neither 0 nor 1")
     return FLAGS[word]
 

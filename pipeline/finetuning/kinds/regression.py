@@ -11,7 +11,7 @@ from data_prep.sources import fields
 from data_prep.sources.record import BadRecord, Record
 from pipeline.batch import Tensors
 from pipeline.config.families import REGRESSOR
-from pipeline.finetuning.encoding import Encoded, Encoder
+from pipeline.finetuning.encoding import Encoded, ExampleEncoder
 from pipeline.finetuning.example_scores import Scores
 from pipeline.finetuning.examples import Example, spelling
 from pipeline.finetuning.kinds.kind import Answer, Kind, Reader, losses_of
@@ -25,7 +25,8 @@ WITHIN_REACH = 20  # a new head starts near 0, and at a fine-tuning rate it does
 class OneNumber(Reader):
     def label(self, record: Record) -> float | None:
         name = self.config.label_field
-        if not (text := spelling(fields.lookup(record.fields, name), record, name)):
+        text = spelling(fields.lookup(record.fields, name), record, name)
+        if not text:
             return None
         try:
             value = float(text.replace("\N{MINUS SIGN}", "-"))
@@ -49,7 +50,8 @@ class Regression(Kind):
         values = np.array([example.label for example in train])
         if not np.ptp(values):
             raise UserError(f"Every training example has the same '{field}'. Regression needs values that differ.")
-        if (size := np.sqrt(np.mean(values**2))) > WITHIN_REACH:
+        size = np.sqrt(np.mean(values**2))
+        if size > WITHIN_REACH:
             log.warning(f"values of about {size:.3g} are slow to learn. Scale '{field}' to between -5 and 5.")
         return []
 
@@ -58,10 +60,10 @@ class Regression(Kind):
         if others and abs(last) > abs(np.median(others)) > 0 and math.isclose(last, sum(others), rel_tol=1e-4):
             log.warning(f"{examples[-1].place} holds the sum of the other {name} values. Is it a row of totals?")
 
-    def encode(self, encoder: Encoder, examples: Sequence[Example]) -> Encoded:
+    def encode(self, encoder: ExampleEncoder, examples: Sequence[Example]) -> Encoded:
         return encoder.rows(examples, [np.array([example.label or 0], np.float32) for example in examples])
 
-    def answer(self, encoder: Encoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
+    def answer(self, encoder: ExampleEncoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
         logits = scorer.model(**scorer.inputs(batch)).logits
         values = logits[:, 0].tolist()
         return list(map(Answer, values, values, row_losses(self.family, logits, batch["labels"]).tolist()))

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from pipeline.batch import NO_TARGET, Tensors
 from pipeline.config.families import SPAN
-from pipeline.finetuning.encoding import Encoded, Encoder
+from pipeline.finetuning.encoding import Encoded, ExampleEncoder
 from pipeline.finetuning.example_scores import Scores
 from pipeline.finetuning.examples import Example
 from pipeline.finetuning.kinds.classification import OneLabel
@@ -27,11 +27,11 @@ class TextToText(Kind):
     is_synced = False  # sharded processes must generate equally many tokens
     gives_scores = False  # they take another forward pass
 
-    def encode(self, encoder: Encoder, examples: Sequence[Example]) -> Encoded:
+    def encode(self, encoder: ExampleEncoder, examples: Sequence[Example]) -> Encoded:
         targets, cut = encoder.targets([example.label or "" for example in examples])
         return replace(encoder.rows(examples, targets), cut_targets=cut)
 
-    def answer(self, encoder: Encoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
+    def answer(self, encoder: ExampleEncoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
         losses = _losses(scorer, batch)
         inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
         generated = scorer.model.generate(**inputs, synced_gpus=self.is_synced)[:, 1:]  # without the start token

@@ -18,7 +18,7 @@ from data_prep.sources.record import Advance, BadRecord, ReadOptions, Record
 from pipeline.batch import NO_TARGET, Tensors
 from pipeline.config.families import TAGGER
 from pipeline.finetuning.conll import TAG_FIELDS, WORD_FIELDS, Sentence, holds_running_text, read_conll
-from pipeline.finetuning.encoding import CHUNK, Column, Encoded, Encoder
+from pipeline.finetuning.encoding import CHUNK, Column, Encoded, ExampleEncoder
 from pipeline.finetuning.example_scores import Scores
 from pipeline.finetuning.examples import PLACES_SHOWN, Example, is_missing, items_in, shown, spelling
 from pipeline.finetuning.kinds.alignment import Frame, split_words, windows
@@ -32,7 +32,7 @@ RECORD_FORMATS = ("json", "parquet", "arrow")
 
 
 class TaggedWords(Reader):
-    _tag_field: str | None = None  # of the file that is being read
+    _tag_field = "tags"  # of the file that is being read
 
     @property
     def options(self) -> ReadOptions:
@@ -41,16 +41,18 @@ class TaggedWords(Reader):
         return ReadOptions(None if config.format == "conll" else config.format, config.encoding, "line", columns)
 
     def sources(self, inputs: str, options: ReadOptions | None = None) -> list[Source]:
-        """As text at first, since `prep` would refuse a CoNLL file or take it for a table."""
+        """Find the files as text at first, since `prep` would refuse a CoNLL file or take it for a table."""
         found = super().sources(inputs, replace(self.options, format=self.options.format or "text"))
         return [InputFile.at(each.path, self._format(each)) if isinstance(each, InputFile) else each for each in found]
 
     def _format(self, file: InputFile) -> str:
         if self.config.format:
             return self.config.format
-        if (named := format_by_extension(file.path)) in (*RECORD_FORMATS, "csv"):
+        named = format_by_extension(file.path)
+        if named in (*RECORD_FORMATS, "csv"):
             return str(named)
-        if (found := format_by_content(file.path, self.options)) in RECORD_FORMATS:
+        found = format_by_content(file.path, self.options)
+        if found in RECORD_FORMATS:
             return str(found)
         return "text" if not self.needs_labels and holds_running_text(file.path, self.config.encoding) else "conll"
 
@@ -88,8 +90,8 @@ class TaggedWords(Reader):
         return parse
 
     def label(self, record: Record) -> tuple[str, ...] | None:
-        value = fields.lookup(record.fields, name := str(self._tag_field))
-        return None if is_missing(value) else _spellings(value, record, name) or None
+        value = fields.lookup(record.fields, self._tag_field)
+        return None if is_missing(value) else _spellings(value, record, self._tag_field) or None
 
 
 class Tokens(Kind):
@@ -115,7 +117,8 @@ class Tokens(Kind):
                 firsts[tag] = word_place(example, example.label.index(tag))
         if len(firsts) < 2:
             raise UserError("Every training word has the same tag. Set data.label_field to another field or column.")
-        if marks_entities(firsts) and (odd := [tag for tag in firsts if not is_entity_tag(tag)]):
+        odd = [tag for tag in firsts if not is_entity_tag(tag)]
+        if marks_entities(firsts) and odd:
             raise UserError(f"{firsts[odd[0]]}: the tag{shown(odd[0])} is neither O nor like B-TYPE. Mend it.")
         if not marks_entities(firsts) and (OUTSIDE in firsts or all(tag.isdecimal() for tag in firsts)):
             log.warning("these tags are scored word by word. For entity F1, write them like B-PER, I-PER and O.")
@@ -126,7 +129,7 @@ class Tokens(Kind):
         return example.label
 
     def check(self, examples: Sequence[Example], name: str) -> None:
-        """Only a warning, since published sets have such faults too, and their scores count them as seqeval does."""
+        """Warn of broken sequences. Published sets have them too, and their scores count them as seqeval does."""
         if not self.has_entities:
             return
         spans = [(example, span) for example in examples for span in entities(example.label)]
@@ -134,7 +137,8 @@ class Tokens(Kind):
         for edge, marks in enumerate(("BS", "ES")):
             unmarked = [(e, span[edge]) for e, span in spans if role(e.label[span[edge]]) not in marks]
             # IOB1 marks hardly any start, and only BIOES marks the ends.
-            faults += unmarked if 2 * len(unmarked) <= len(spans) else []
+            if 2 * len(unmarked) <= len(spans):
+                faults += unmarked
         if faults:
             places = "; ".join(word_place(*fault) for fault in faults[:PLACES_SHOWN])
             log.warning(
@@ -142,7 +146,7 @@ class Tokens(Kind):
                 f"last tag. It counts as one all the same: {places}{'; ...' * (len(faults) > PLACES_SHOWN)}"
             )
 
-    def encode(self, encoder: Encoder, examples: Sequence[Example]) -> Encoded:
+    def encode(self, encoder: ExampleEncoder, examples: Sequence[Example]) -> Encoded:
         frame = Frame(encoder.tokenizer, encoder.input_names)
         room = encoder.max_length - frame.size
         chunks = ([e.texts for e in examples[start : start + CHUNK]] for start in range(0, len(examples), CHUNK))
@@ -162,7 +166,7 @@ class Tokens(Kind):
                     columns[name].append(array)
         return Encoded(dict(columns), encoder.tokenizer.pad_token_id, encoder.pads_left, too_long, owners=owners)
 
-    def answer(self, encoder: Encoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
+    def answer(self, encoder: ExampleEncoder, scorer: Scorer, batch: Tensors) -> list[Answer]:
         is_first = batch["labels"] != NO_TARGET
         logits = scorer.target_logits(batch).float()
         losses = functional.cross_entropy(logits, batch["labels"][is_first], reduction="none")
@@ -205,7 +209,7 @@ def _entity_pairs(expected_tags: Sequence[str], predicted_tags: Sequence[str]) -
 
 
 def _field(sample: list[Record], named: str | None, usual: Sequence[str]) -> str:
-    """The first of the usual names that holds lists, else that is there at all."""
+    """Take the first of the usual names that holds lists, else that is there at all."""
     present = [name for name in usual if not is_missing(fields.lookup(sample[0].fields, name))]
     lists = [name for name in present if isinstance(fields.lookup(sample[0].fields, name), list)]
     return named or (lists or present or usual)[0]
