@@ -21,6 +21,7 @@ from timeit import timeit
 import numpy as np
 import torch
 
+from benchmarks.peers import DEVICE
 from benchmarks.results import report
 from pipeline import cli
 from pipeline.config import ModelConfig
@@ -67,7 +68,7 @@ LOOPS = {
 def speed(path, name, count):
     records = [json.loads(line) for line in path.read_text().splitlines()]
     texts = [records[number * len(records) // count][field] for number in range(count) for field in FIELDS]
-    trained = load_trained(ModelConfig(name=name))
+    trained = load_trained(ModelConfig(name=name), DEVICE)
     scorer = TextScorer(trained.spec)
 
     def ours(texts):
