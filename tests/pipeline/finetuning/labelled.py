@@ -2,8 +2,17 @@
 
 import json
 import random
+from functools import cache
 
 from pipeline.cli import finetune as cli
+from pipeline.finetuning.settings import FinetuneConfig
+from pipeline.launch.processes import Processes
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.settings import config_from_arguments
+from pipeline.tasks import make_task
+from pipeline.training.assemble import assemble
+from pipeline.training.resuming import new_run
+from pipeline.training.startup import start_up
 from tests import helpers
 from tests.helpers import flags
 
@@ -44,7 +53,12 @@ def multi_labelled(count=48, seed=0):
     return [row | {"label": labels[row["label"]]} for row in records(count, seed)]
 
 
+def spelt_out(count=48, seed=0):
+    return [row | {"label": CUES[row["label"]] + " it"} for row in records(count, seed)]
+
+
 MAKERS = {"tokens": tagged, "regression": graded, "multi-label": multi_labelled, "classification": records}
+MAKERS["text-to-text"] = spelt_out
 
 
 def task_files(folder, task, held=12):
@@ -82,3 +96,26 @@ def command(*words):
 def finetune(folder, model, **changes):
     assert command(*settings(folder, model, **changes)) == 0
     return folder / "run"
+
+
+@cache
+def tuned(pretrained, task):
+    """A run that has learnt the task, made once for all tests. Its validation set is `MAKERS[task](12, 1)`."""
+    base = pretrained("t5" if task == "text-to-text" else "bert")
+    folder = base.parents[1] / f"tuned-{task}"
+    recipe = {"train__epochs": 12, "optim__lr": 5e-3}
+    if task in ("multi-label", "text-to-text"):
+        recipe = {"train__epochs": 14, "optim__lr": 1e-2}
+    return finetune(folder, base, eval__every=500, **task_files(folder, task), **recipe)
+
+
+def assembled(folder, model, **changes):
+    """The parts of a new run, with nothing trained or written."""
+    startup = start_up(
+        config_from_arguments(FinetuneConfig, settings(folder, model, **changes)), make_task, Processes()
+    )
+    return assemble(startup, new_run(startup), RunFolder(startup.config.folder))
+
+
+def results(run):
+    return helpers.status(run)["results"]

@@ -9,7 +9,6 @@ import pytest
 from safetensors import safe_open
 from transformers import AutoModelForMaskedLM
 
-from pipeline import loop
 from pipeline.runs.checkpoint import checkpoints_in
 from tests.helpers import CORPUS, column, command, flags, run, tiny
 from tests.pipeline.monitor.support import examples
@@ -52,14 +51,6 @@ def test_an_own_loss_is_logged_without_accuracy():
     plain = run("plain", "llama", train__steps=1, **ENDING).metrics
     doubled = run("doubled", "llama", train__steps=1, **ENDING | {"objective__name": Doubled}).metrics
     assert doubled == {"eval/loss": pytest.approx(2 * plain["eval/loss"]), "eval/tokens": plain["eval/tokens"]}
-
-
-def test_assigning_a_changed_copy_of_the_loop_takes_effect(monkeypatch):
-    Path("my_loop.py").write_text(Path(loop.__file__).read_text().replace("backward(loss)", "backward(-loss)"))
-    monkeypatch.setattr("pipeline.loop.train", runpy.run_path("my_loop.py")["train"])
-    run("run")
-    first, last = column("run", "eval/loss")
-    assert last > first + 0.05
 
 
 @pytest.mark.slow

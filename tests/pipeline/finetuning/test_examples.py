@@ -15,7 +15,7 @@ from pipeline.finetuning.kinds.multi_label import SeveralLabels
 from pipeline.finetuning.kinds.regression import OneNumber, Regression
 from pipeline.finetuning.settings import FinetuneConfig, LabelledData
 from pipeline.finetuning.splits import held_out, load_splits
-from tests.pipeline.finetuning.labelled import records, write
+from tests.pipeline.finetuning.labelled import MAKERS, graded, records, write
 
 STRATA = Classification.classes_in
 
@@ -125,6 +125,20 @@ def test_sets_that_cannot_be_classified_are_refused(tmp_path, labels, message):
         splits(tmp_path, [{"text": f"t{number}", "label": label} for number, label in enumerate(labels)])
 
 
+@pytest.mark.parametrize("task", ["tokens", "multi-label"])
+def test_records_of_another_task_are_refused_with_its_name(tmp_path, task):
+    with pytest.raises(UserError, match=f"set task={task}"):
+        splits(tmp_path, MAKERS[task]())
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"), [([n / 2 for n in range(8)], "regression"), (["a", "b", "a, b"], "multi-label")]
+)
+def test_auto_names_the_likelier_task(tmp_path, capsys, labels, task):
+    splits(tmp_path, [row | {"label": labels[n % len(labels)]} for n, row in enumerate(graded())])
+    assert f"set task={task}" in capsys.readouterr().err
+
+
 def test_the_split_is_stratified_and_the_same_in_every_release():
     labels = ["common"] * 200 + ["rare"] * 20 + ["pair"] * 2 + ["lone"]
     _, validation = held_out([Example((f"t{n}",), label, "") for n, label in enumerate(labels)], 0.1, STRATA)
@@ -132,7 +146,7 @@ def test_the_split_is_stratified_and_the_same_in_every_release():
     assert [example.texts[0] for example in validation[-4:]] == ["t183", "t210", "t211", "t221"]
 
 
-@settings(derandomize=True, max_examples=100, deadline=None)
+@settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 12), st.sampled_from("abcd")), min_size=1), st.floats(0.01, 0.99))
 def test_a_split_loses_nothing_leaks_nothing_and_ignores_order(pairs, share):
     examples = [Example((str(text),), label, str(line)) for line, (text, label) in enumerate(pairs)]

@@ -1,6 +1,6 @@
 from transformers import PreTrainedModel
 
-from tests.pipeline.finetuning.labelled import finetune
+from tests.pipeline.finetuning.labelled import assembled
 
 
 def test_a_fine_tuned_model_is_not_marked_to_fetch_kernels(tmp_path, pretrained, monkeypatch):
@@ -12,5 +12,5 @@ def test_a_fine_tuned_model_is_not_marked_to_fetch_kernels(tmp_path, pretrained,
         return train(model, mode)
 
     monkeypatch.setattr(PreTrainedModel, "train", watched)
-    finetune(tmp_path, base, train__steps=1)
+    assembled(tmp_path, base)
     assert marked and not any(marked)

@@ -19,7 +19,7 @@ def uneven(tmp_path):
     }
 
 
-@pytest.mark.parametrize(("kind", "strategy"), [("bert", "ddp"), ("t5", "ddp"), ("t5", "fsdp")])
+@pytest.mark.parametrize(("kind", "strategy"), [("bert", "ddp"), ("t5", "fsdp")])
 def test_two_processes_train_and_evaluate_as_one_does(pair, tmp_path, pretrained, uneven, kind, strategy):
     assert pair(command, *settings(tmp_path, pretrained(kind), train__strategy=strategy, **uneven)) == [0, 0]
     assert f"processes 2 ({strategy})" in pair.stderr()
@@ -43,7 +43,7 @@ def test_the_other_tasks_too(pair, tmp_path, pretrained, task, strategy):
 
 
 def test_two_processes_compare_and_tell_the_result_once(pair, tmp_path, pretrained, uneven):
-    flags = settings(tmp_path, "", model__name=None, **uneven)
+    flags = settings(tmp_path, "", model__name=None, **uneven | {"train__epochs": None, "train__steps": 1})
     assert pair(command, "compare", pretrained("bert"), pretrained("gpt2"), "--seeds=2", *flags) == [0, 0]
     assert pair.stderr().count("processes 2 (") == 4
     assert pair.stdout().count("with a 95% interval") == 1

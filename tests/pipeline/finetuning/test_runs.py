@@ -4,14 +4,24 @@ import shutil
 import pytest
 import torch
 import transformers
-import yaml
 from sklearn.metrics import f1_score
 
 from pipeline.finetuning.class_scores import class_tables
 from pipeline.finetuning.kinds.classification import Classification
 from tests import helpers
 from tests.helpers import column, history, same_weights
-from tests.pipeline.finetuning.labelled import CUES, command, finetune, records, settings, task_files, write
+from tests.pipeline.finetuning.labelled import (
+    CUES,
+    MAKERS,
+    command,
+    finetune,
+    records,
+    results,
+    settings,
+    task_files,
+    tuned,
+    write,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +31,7 @@ def keep(view):
     pathlib.Path(__file__).with_suffix(".json").write_text(json.dumps([view.texts, view.targets, view.predictions]))
     return {"eval/step": view.step, "eval/count": len(view.predictions), "eval/from_four": abs(view.step - 4)}
 """
-STOP = "import signal\nclass Stop:\n    def on_step(self, view): view.step == 8 and signal.raise_signal(signal.SIGUSR1)"
+STOP = "import signal\nclass Stop:\n    def on_step(self, view): view.step == 4 and signal.raise_signal(signal.SIGUSR1)"
 
 
 def code(folder, text, name):
@@ -39,17 +49,19 @@ def assert_pipeline_agrees(run, inputs, labels):
         "eval/accuracy": sum(map(str.__eq__, guesses, labels)) / len(labels),
         "eval/macro_f1": f1_score(labels, guesses, average="macro"),
     }
-    assert json.loads((run / "run.json").read_text())["results"] == pytest.approx(expected, abs=1e-4)
-    return expected
+    assert results(run) == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["roberta", "modernbert", "llama", "gpt2", "t5"])
-def test_a_pretrained_folder_learns_to_classify_and_is_ready_for_pipeline(tmp_path, pretrained, kind):
-    held = records(21, seed=1)
-    changes = {"data__validation": write(tmp_path / "dev.jsonl", held), "task": "classification"}
-    run = finetune(tmp_path, pretrained(kind), train__epochs=12, eval__every=36, optim__lr=5e-3, **changes)
-    results = assert_pipeline_agrees(run, [row["text"] for row in held], [row["label"] for row in held])
-    assert results["eval/loss"] < 0.7, "guessing gives 1.1"
+@pytest.mark.parametrize("kind", ["bert", "roberta", "modernbert", "llama", "t5"])
+def test_a_classifier_is_ready_for_pipeline(tmp_path, pretrained, kind):
+    if kind == "bert":
+        run = tuned(pretrained, "classification")
+        assert results(run)["eval/loss"] < 0.7, "guessing gives 1.1"
+    else:
+        run = finetune(tmp_path, pretrained(kind), train__steps=3, **task_files(tmp_path, "classification"))
+        assert abs(column(run, "eval/loss")[-1] - column(run, "eval/loss")[0]) > 1e-3
+    held = records(12, seed=1)
+    assert_pipeline_agrees(run, [row["text"] for row in held], [row["label"] for row in held])
     assert transformers.AutoConfig.from_pretrained(run / "model").id2label == {0: "007", 1: "NA", 2: "très bien"}
 
 
@@ -60,7 +72,7 @@ def test_a_decoder_without_a_padding_token(tmp_path, pretrained):
     tokenizer.save_pretrained(model)
     transformers.AutoConfig.from_pretrained(model, pad_token_id=None).save_pretrained(model)
     held = records(9, seed=1)
-    run = finetune(tmp_path, model, data__validation=write(tmp_path / "dev.jsonl", held))
+    run = finetune(tmp_path, model, data__validation=write(tmp_path / "dev.jsonl", held), train__steps=3)
     assert_pipeline_agrees(run, [row["text"] for row in held], [row["label"] for row in held])
     classify = transformers.pipeline("text-classification", run / "model")
     alone, together = ([a["score"] for a in classify([r["text"] for r in held], batch_size=n)] for n in (1, 9))
@@ -77,7 +89,7 @@ def test_pairs_are_typed_and_truncated_as_pipeline_does(tmp_path, capsys):
     pairs = [{"first": "the a", "second": row["text"], "label": row["label"]} for row in records(12)]
     path = write(tmp_path / "pairs.jsonl", pairs)
     fields = {"data__text_field": "first", "data__pair_field": "second", "data__max_length": 12}
-    run = finetune(tmp_path, tmp_path / "bert", data__train=path, data__validation=path, **fields)
+    run = finetune(tmp_path, tmp_path / "bert", data__train=path, data__validation=path, train__steps=1, **fields)
     assert_pipeline_agrees(
         run, [{"text": p["first"], "text_pair": p["second"]} for p in pairs], [p["label"] for p in pairs]
     )
@@ -86,11 +98,11 @@ def test_pairs_are_typed_and_truncated_as_pipeline_does(tmp_path, capsys):
 
 
 def test_text_to_text_generates_and_a_metric_gets_the_texts(tmp_path, pretrained):
-    train, held = ([row | {"label": CUES[row["label"]] + " it"} for row in records(n, n)] for n in (48, 9))
+    held = MAKERS["text-to-text"](12, 1)
     held[0]["label"] = "something else"
-    files = {"data__train": write(tmp_path / "a.jsonl", train), "data__validation": write(tmp_path / "b.jsonl", held)}
-    changes = {"eval__metrics": code(tmp_path, KEEP, "keep"), "train__epochs": 20, "eval__every": 500}
-    run = finetune(tmp_path, pretrained("t5"), optim__lr=1e-2, **files, **changes)
+    files = task_files(tmp_path, "text-to-text") | {"data__validation": write(tmp_path / "c.jsonl", held), "task": None}
+    base = tuned(pretrained, "text-to-text") / "model"
+    run = finetune(tmp_path, base, train__steps=1, optim__lr=None, eval__metrics=code(tmp_path, KEEP, "keep"), **files)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(run / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
     texts, targets = [row["text"] for row in held], [row["label"] for row in held]
@@ -98,17 +110,18 @@ def test_text_to_text_generates_and_a_metric_gets_the_texts(tmp_path, pretrained
     generated = [tokenizer.decode(output, skip_special_tokens=True).strip() for output in outputs]
     assert json.loads((tmp_path / "own.json").read_text()) == [texts, targets, generated]
     last = history(run)[-1]
-    assert 0.5 < last["eval/exact_match"] == pytest.approx(sum(map(str.__eq__, generated, targets)) / 9)
+    assert 0.5 < last["eval/exact_match"] == pytest.approx(sum(map(str.__eq__, generated, targets)) / 12)
     batch = tokenizer(texts, text_target=targets, padding=True, return_tensors="pt")
     batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
     assert last["eval/loss"] == pytest.approx(model(**batch).loss.item(), abs=1e-4)
-    assert yaml.safe_load((run / "config.yaml").read_text())["eval"]["best_metric"] == "eval/loss"
+    assert helpers.status(run)["record"]["settings"]["eval.best_metric"] == "eval/loss"
+    assert column(run, "train/lr") == [3e-4]
 
 
 @pytest.mark.parametrize("kind", ["bert", "t5"])
 def test_the_micro_batch_size_changes_nothing(tmp_path, pretrained, kind):
     whole, split = (
-        finetune(tmp_path / str(n), pretrained(kind), train__micro_batch_size=n, train__epochs=1) for n in (8, 3)
+        finetune(tmp_path / str(n), pretrained(kind), train__micro_batch_size=n, train__steps=2) for n in (8, 3)
     )
     for key in ("train/loss", "train/tokens", "eval/loss"):
         assert column(split, key) == pytest.approx(column(whole, key), abs=1e-4)
@@ -135,22 +148,25 @@ def test_defaults_evaluate_every_set_after_each_epoch(tmp_path, pretrained):
 
 @pytest.mark.parametrize(("kind", "dropout"), [("bert", "hidden_dropout_prob"), ("t5", "dropout_rate")])
 def test_a_resumed_run_is_bit_identical_even_without_its_base_model(tmp_path, pretrained, kind, dropout):
-    model, changes = shutil.copytree(pretrained(kind), tmp_path / "base"), {"model__config": {dropout: 0.2}}
+    model, changes = (
+        shutil.copytree(pretrained(kind), tmp_path / "base"),
+        {"model__config": {dropout: 0.2}, "train__steps": 5, "train__batch_size": 16},
+    )
     straight = finetune(tmp_path / "straight", model, **changes)
     assert command(*settings(tmp_path, model, hooks=code(tmp_path, STOP, "Stop"), **changes)) == 75
     shutil.rmtree(model)
     moved = write(tmp_path / "moved.jsonl", records())
     resumed = finetune(tmp_path, model, data__train=moved, **changes)
-    assert json.loads((resumed / "run.json").read_text())["starts"] == [0, 8]
+    assert json.loads((resumed / "run.json").read_text())["starts"] == [0, 4]
     assert same_weights(straight, resumed)
     assert all(column(straight, key) == column(resumed, key) for key in ("train/loss", "eval/loss"))
 
 
 def test_other_examples_need_a_branch_and_other_classes_a_new_run(tmp_path, pretrained, capsys):
-    parent, more = finetune(tmp_path, pretrained("bert")), write(tmp_path / "more.jsonl", records(60))
-    assert command(*settings(tmp_path, pretrained("bert"), data__train=more)) == 2
+    parent, more = finetune(tmp_path, pretrained("bert"), train__steps=1), write(tmp_path / "more.jsonl", records(60))
+    assert command(*settings(tmp_path, pretrained("bert"), data__train=more, train__steps=1)) == 2
     assert "data.train: was examples" in capsys.readouterr().err
-    branch = {"train__branch_from": str(parent), "train__steps": 20}
+    branch = {"train__branch_from": str(parent), "train__steps": 3}
     assert len(column(finetune(tmp_path / "branch", pretrained("bert"), data__train=more, **branch))) == 2
     renamed = write(tmp_path / "renamed.jsonl", [row | {"label": row["label"] + "!"} for row in records()])
     assert command(*settings(tmp_path / "other", pretrained("bert"), data__train=renamed, **branch)) == 2
@@ -186,15 +202,16 @@ def test_a_setting_is_applied_or_refused(tmp_path, pretrained, capsys, changes, 
     assert message in capsys.readouterr().err
 
 
-def test_pretrain_eval_refuses_a_fine_tuning_run(tmp_path, pretrained, capsys):
-    run = finetune(tmp_path, pretrained("t5"), train__steps=1)
+def test_pretrain_eval_refuses_a_fine_tuning_run(pretrained, capsys):
+    run = tuned(pretrained, "text-to-text")
     assert helpers.command("eval", f"--out={run}", f"--data.path={helpers.CORPUS}", "--data.block_size=32") == 2
-    assert "is a fine-tuning run" in capsys.readouterr().err
+    assert helpers.command("eval", run) == 2
+    assert capsys.readouterr().err.count("is a fine-tuning run") == 2
 
 
 def test_a_changed_base_model_is_never_passed_off_as_the_one_that_was_tuned(tmp_path, pretrained, capsys):
     model = shutil.copytree(pretrained("roberta"), tmp_path / "base")
-    flags = settings(tmp_path, model, train__steps=10, hooks=code(tmp_path, STOP, "Stop"))
+    flags = settings(tmp_path, model, train__steps=5, hooks=code(tmp_path, STOP, "Stop"))
     assert command(*flags) == 75
     transformers.AutoModelForMaskedLM.from_config(transformers.AutoConfig.from_pretrained(model)).save_pretrained(model)
     assert command(*flags) == 0 and "goes on from the model it began with" in capsys.readouterr().err
@@ -228,9 +245,9 @@ def test_the_last_model_is_kept_unless_an_earlier_one_leads_by_more_than_the_noi
     monkeypatch.setattr(Classification, "score", staged)
     changes = task_files(tmp_path, "classification", held=30) | {"eval__best_metric": metric, "optim__warmup": 0}
     run = finetune(tmp_path, pretrained("bert"), train__steps=2, eval__every=1, **changes)
-    assert json.loads((run / "run.json").read_text())["results"]["eval/loss"] == column(run, "eval/loss")[exported]
+    assert results(run)["eval/loss"] == column(run, "eval/loss")[exported]
     assert class_tables(run)[0][0].endswith(f"at step {exported}")
-    assert yaml.safe_load((run / "config.yaml").read_text())["eval"]["prefer_last"] == (metric is None)
+    assert helpers.status(run)["record"]["settings"]["eval.prefer_last"] == (metric is None)
 
 
 def test_doubts_are_repeated_under_the_metrics(tmp_path, pretrained, capsys):

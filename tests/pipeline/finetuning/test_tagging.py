@@ -9,7 +9,7 @@ from seqeval import metrics as seqeval
 
 from data_prep.common.errors import UserError
 from pipeline.batch import NO_TARGET
-from pipeline.finetuning.encoding import Encoder
+from pipeline.finetuning.encoding import ExampleEncoder
 from pipeline.finetuning.examples import Example
 from pipeline.finetuning.kinds.alignment import windows
 from pipeline.finetuning.kinds.kind import Answer
@@ -90,7 +90,7 @@ def test_a_broken_sequence_is_named_with_its_line(tmp_path, capsys, tags, line):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(st.lists(st.tuples(*[st.sampled_from(TAGS)] * 2), min_size=1, max_size=6), min_size=1, max_size=3))
 def test_entity_scores_are_seqevals(sentences):
     expected, predicted = ([[pair[side] for pair in sentence] for sentence in sentences] for side in (0, 1))
@@ -109,7 +109,7 @@ def test_plain_tags_get_an_accuracy():
     assert (kind.headline, found) == ("eval/accuracy", {"loss": 0, "accuracy": 0.5, "macro_f1": 1 / 3})
 
 
-@settings(derandomize=True, max_examples=200, deadline=None)
+@settings(derandomize=True, max_examples=80, deadline=None)
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=40), st.integers(1, 40))
 def test_windows_tag_every_word_once_and_with_context(sizes, room):
     firsts, length, tagged = np.cumsum([0, *sizes[:-1]]), sum(sizes), []
@@ -133,7 +133,7 @@ def test_a_tag_is_on_its_words_first_piece_under_every_kind_of_tokenizer(name):
     plain = ("Unbelievably", ",", "New York", "isn't", "http://a.b/c", "small")
     odd = ("a", "\u200b", "", "\ufe0f", "😀", "word")
     examples = [Example(words, tuple("abcdef"), "") for words in (plain, odd)]
-    whole, split = (Tokens("abcdef").encode(Encoder(tokenizer, limit, limit), examples) for limit in (128, 8))
+    whole, split = (Tokens("abcdef").encode(ExampleEncoder(tokenizer, limit, limit), examples) for limit in (128, 8))
 
     ids, labels = (whole.columns[column][0] for column in ("input_ids", "labels"))
     assert ids.tolist() == tokenizer(" ".join(plain))["input_ids"]

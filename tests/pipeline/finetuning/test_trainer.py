@@ -1,105 +1,107 @@
-"""Given the same batches and settings, the first layers of real models train as under transformers' trainers."""
+"""Given the same batches and settings, every task trains as under transformers' trainers."""
 
-import sys
-from types import SimpleNamespace
-
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 
+import blocktrain
 from tests.helpers import column
-from tests.pipeline.finetuning.labelled import finetune, write
+from tests.pipeline.finetuning.labelled import MAKERS, finetune, write
 
 pytestmark = pytest.mark.slow
 
 STEPS = 20
-SEEN = {}
-DISTILBERT = {"n_layers": 1, "dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0}
-# English, German, and which kind of thing it is
-THINGS = [
-    ("a dog", "ein Hund", "animal"),
-    ("the old red car", "das alte rote Auto", "vehicle"),
-    ("two cats", "zwei Katzen", "animal"),
-    ("bread", "Brot", "food"),
-    ("a very slow train", "ein sehr langsamer Zug", "vehicle"),
-    ("cold soup", "kalte Suppe", "food"),
-    ("my small horse", "mein kleines Pferd", "animal"),
-]
 
 
 class Recorder:
-    """Keeps the first weights, and the texts of each batch. The reference tokenizes and pads them by itself."""
+    """Keeps the first weights, and the ids of each batch's rows. The reference tokenizes and pads them by itself."""
 
     def on_start(self, view):
-        SEEN.update(weights={name: tensor.clone() for name, tensor in view.model.state_dict().items()}, batches=[])
+        self.weights = {name: tensor.clone() for name, tensor in view.model.state_dict().items()}
+        self.batches = [[]]
         view.model.register_forward_pre_hook(self.record, with_kwargs=True)
-        self.rows = []
 
     def record(self, model, _, inputs):
         if model.training:
-            self.rows += inputs["input_ids"].tolist()
+            rows = zip(inputs["input_ids"], inputs["attention_mask"], strict=True)
+            self.batches[-1] += [tuple(ids[mask.bool()].tolist()) for ids, mask in rows]
 
     def on_step(self, view):
-        SEEN["batches"].append(dict.fromkeys(map(tuple, self.rows)))  # without filler, which repeats a row
-        self.rows = []
+        self.batches.append([])
 
 
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [
-        ("distilbert/distilbert-base-uncased", DISTILBERT),
-        ("google-t5/t5-small", {"num_layers": 1, "num_decoder_layers": 1, "dropout_rate": 0.0}),
-    ],
-)
-def test_twenty_steps_match(tmp_path, monkeypatch, name, changes):
-    is_t5 = "t5" in name
-    labels = {english: german if is_t5 else kind for english, german, kind in THINGS}
-    rows = [{"text": text, "label": label} for text, label in labels.items()]
-    monkeypatch.setitem(sys.modules, "recorder", SimpleNamespace(Recorder=Recorder))
-    run = finetune(
-        tmp_path,
-        name,
-        model__config=changes,
-        data__train=write(tmp_path / "a.jsonl", rows),
-        data__validation=write(tmp_path / "b.jsonl", rows[:1]),
-        train__steps=STEPS,
-        train__batch_size=3,
-        optim__lr=2e-4,
-        optim__warmup=3,
-        eval__every=STEPS,
-        hooks="recorder:Recorder",
+def stock_example(task, row, tokenizer, label2id):
+    """Prepare a row as transformers' own guides do."""
+    if task == "text-to-text":
+        return tokenizer(row["text"], text_target=row["label"])
+    if task == "classification":
+        return {**tokenizer(row["text"]), "labels": label2id[row["label"]]}
+    if task == "regression":
+        return {**tokenizer(row["text"]), "labels": row["label"]}
+    if task == "multi-label":
+        return {**tokenizer(row["text"]), "labels": [float(label in row["label"]) for label in label2id]}
+    tokens = tokenizer([row["tokens"][0], *(f" {word}" for word in row["tokens"][1:])], is_split_into_words=True)
+    pieces = zip(tokens.word_ids(), tokens.tokens(), strict=True)
+    words = [None if piece == "Ġ" else word for word, piece in pieces]  # a bare space is no piece of the word
+    firsts = [None if word == before else word for before, word in zip([None, *words], words, strict=False)]
+    return {**tokens, "labels": [-100 if word is None else label2id[row["tags"][word]] for word in firsts]}
+
+
+@pytest.mark.parametrize("task", MAKERS)
+def test_twenty_steps_match(tmp_path, pretrained, task):
+    base = pretrained("t5" if task == "text-to-text" else "bert")
+    rows = MAKERS[task](30)
+    recorder = Recorder()
+    result = blocktrain.finetune(
+        out=str(tmp_path / "run"),
+        task=task,
+        model={"name": str(base)},
+        data={"train": write(tmp_path / "a.jsonl", rows), "validation": write(tmp_path / "b.jsonl", rows[:1])},
+        # Where there are two passes, one row of the second is filler.
+        train={
+            "steps": STEPS,
+            "batch_size": 5,
+            "micro_batch_size": 3 if task != "text-to-text" else 5,
+            "precision": "fp32",
+        },
+        optim={"lr": 5e-3, "warmup": 3},
+        eval={"every": STEPS},
+        log={"every": 1},
+        hooks=[recorder],
     )
 
-    tokenizer, classes = hf.AutoTokenizer.from_pretrained(name), sorted(set(labels.values()))
-    batches = [[tokenizer.decode(ids, skip_special_tokens=True) for ids in batch] for batch in SEEN["batches"]]
-    assert sorted(text for batch in batches[:3] for text in batch) == sorted(labels)
-    if is_t5:
-        model = hf.AutoModelForSeq2SeqLM.from_pretrained(name, **changes)
-        trainer_class, arguments_class = hf.Seq2SeqTrainer, hf.Seq2SeqTrainingArguments
-        examples = [[tokenizer(text, text_target=labels[text]) for text in batch] for batch in batches]
+    tokenizer = hf.AutoTokenizer.from_pretrained(base)
+    model = result.load_model()
+    model.load_state_dict(recorder.weights)  # the same new head
+    examples = [stock_example(task, row, tokenizer, model.config.label2id) for row in rows]
+    by_ids = {tuple(example["input_ids"]): example for example in examples}
+    batches = [[by_ids[ids] for ids in batch[:5]] for batch in recorder.batches[:STEPS]]
+    options = {"max_steps": STEPS, "learning_rate": 5e-3, "warmup_steps": 3, "weight_decay": 0.01, "logging_steps": 1}
+    options |= {"save_strategy": "no", "report_to": [], "use_cpu": not torch.cuda.is_available()}
+    if task == "text-to-text":
         collate = hf.DataCollatorForSeq2Seq(tokenizer, model)
+        trainer = hf.Seq2SeqTrainer(model, hf.Seq2SeqTrainingArguments(tmp_path / "t", **options), collate, batches)
     else:
-        model = hf.AutoModelForSequenceClassification.from_pretrained(name, num_labels=3, **changes)
-        trainer_class, arguments_class = hf.Trainer, hf.TrainingArguments
-        examples = [[{**tokenizer(text), "labels": classes.index(labels[text])} for text in batch] for batch in batches]
-        collate = hf.DataCollatorWithPadding(tokenizer)
-    model.load_state_dict(SEEN.pop("weights"))  # the same new head
-    arguments = arguments_class(
-        tmp_path / "trainer",
-        max_steps=STEPS,
-        learning_rate=2e-4,
-        warmup_steps=3,
-        weight_decay=0.01,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        use_cpu=not torch.cuda.is_available(),
-    )
-    trainer = trainer_class(model, arguments, collate, examples)
-    trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(examples, batch_size=None, collate_fn=collate)
+        collate = (hf.DataCollatorForTokenClassification if task == "tokens" else hf.DataCollatorWithPadding)(tokenizer)
+        trainer = hf.Trainer(model, hf.TrainingArguments(tmp_path / "t", **options), collate, batches)
+    trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=collate)
     trainer.train()
 
     theirs = [row["loss"] for row in trainer.state.log_history if "loss" in row]
     assert len(theirs) == STEPS
-    assert column(run) == pytest.approx(theirs, abs=1e-4)
-    assert sum(theirs[-3:]) < 0.7 * sum(theirs[:3]), "the weights moved enough for a wrong update to show"
+    assert column(tmp_path / "run") == pytest.approx(theirs, abs=1e-4)
+    assert np.ptp(theirs) > 0.05, "the weights moved enough for a wrong update to show"
+
+
+def test_a_published_model_starts_at_its_stock_loss(tmp_path):
+    name = "google-t5/t5-small"
+    shape = {"num_layers": 1, "num_decoder_layers": 1, "dropout_rate": 0.0}
+    rows = [{"text": "the old red car", "label": "das alte rote Auto"}, {"text": "bread", "label": "Brot"}]
+    path = write(tmp_path / "a.jsonl", rows)
+    frugal = {"model__config": shape, "model__freeze": ["shared"], "train__steps": 1, "train__batch_size": 2}
+    run = finetune(tmp_path, name, data__train=path, data__validation=path, **frugal)
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    model = hf.AutoModelForSeq2SeqLM.from_pretrained(name, **shape)
+    batch = hf.DataCollatorForSeq2Seq(tokenizer)([stock_example("text-to-text", row, tokenizer, {}) for row in rows])
+    assert column(run) == pytest.approx([model(**batch).loss.item()], abs=1e-4)

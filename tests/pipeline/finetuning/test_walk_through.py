@@ -19,7 +19,7 @@ PAGE, GUIDE = ((DOCS / name).read_text("utf-8") for name in ("finetuning.md", "f
 
 @pytest.mark.slow
 def test_the_documented_commands_compare_a_base_model_with_its_adaptation(tmp_path, monkeypatch, capsys):
-    """Word for word, but for a tiny base model."""
+    """Word for word, but for a tiny base model and one epoch of fine-tuning."""
     base = str(run(tmp_path / "base", "roberta", train__steps=1, data__block_size=512, eval__max_blocks=1).model)
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "notes.jsonl", [{"text": row["text"]} for row in records(1500, seed=1)])
@@ -28,7 +28,9 @@ def test_the_documented_commands_compare_a_base_model_with_its_adaptation(tmp_pa
     for line in re.search(r"```sh\n(.*?)```", GUIDE, re.DOTALL)[1].splitlines():
         program, *words = (word.replace("FacebookAI/roberta-base", base) for word in shlex.split(line))
         capsys.readouterr()
-        {"prep": prep, "pretrain": pretrain, "finetune": finetune}[program].main(words)
+        {"prep": prep, "pretrain": pretrain, "finetune": finetune}[program].main(
+            words + ["--train.epochs=1"] * (program == "finetune")
+        )
 
     table = capsys.readouterr().out
     assert re.search(r"^runs/notes/model +(\d\.\d{4} ± \d\.\d{4} *){3}$", table, re.MULTILINE)

@@ -1,26 +1,19 @@
 import csv
 import json
 import shutil
-from functools import cache
 
 import pytest
 import torch
 import transformers as hf
 
 from pipeline.inference import predictions
-from tests.pipeline.finetuning.labelled import MAKERS, command, finetune, records, task_files, write
+from tests.pipeline.finetuning import labelled
+from tests.pipeline.finetuning.labelled import MAKERS, command, finetune, records, results, task_files, write
 
 
-@pytest.fixture(scope="module")
-def tuned(tmp_path_factory, pretrained):
-    @cache
-    def run(task):
-        folder = tmp_path_factory.mktemp(task)
-        files = task_files(folder, "classification" if task == "text-to-text" else task) | {"task": task}
-        model = pretrained("t5" if task == "text-to-text" else "bert")
-        return finetune(folder, model, eval__every=500, data__max_length=8 if task == "tokens" else None, **files)
-
-    return run
+@pytest.fixture
+def tuned(pretrained):
+    return lambda task: labelled.tuned(pretrained, task)
 
 
 def lines(path):
@@ -28,16 +21,16 @@ def lines(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", [*MAKERS, "text-to-text"])
+@pytest.mark.parametrize("task", MAKERS)
 def test_rows_keep_their_order_and_give_the_runs_own_metrics(tmp_path, tuned, monkeypatch, capsys, task):
-    monkeypatch.setattr(predictions, "STRETCH_ROWS", 5)
+    monkeypatch.setattr(predictions, "CHUNK_ROWS", 5)
     run, out = tuned(task), tmp_path / "new" / "out.jsonl"
     moved = shutil.copytree(run / "model", tmp_path / "moved")  # the head alone tells the task
     for model in (run, moved):
         capsys.readouterr()
         assert command("predict", model, run.parent / "b.jsonl", "--out", out, "--batch-size", 2) == 0
         printed = {f"eval/{key}": float(value) for key, value in map(str.split, capsys.readouterr().out.splitlines())}
-        assert printed == pytest.approx(json.loads((run / "run.json").read_text())["results"], abs=2e-4)
+        assert printed == pytest.approx(results(run), abs=2e-4)
     rows = lines(out)
     assert [dict([*row.items()][:-2]) for row in rows] == lines(run.parent / "b.jsonl")
     assert all([*row][-2:] == ["prediction", "score"] for row in rows)
@@ -81,10 +74,22 @@ def test_a_table_keeps_every_row_and_runs_no_formula(tmp_path, tuned, capsys):
 def test_the_fields_are_those_of_the_run(tmp_path, pretrained):
     rows = [{"q": "the a", "a": row["text"], "gold": row["label"]} for row in records()]
     fields = {"data__text_field": "q", "data__pair_field": "a", "data__label_field": "gold"}
-    run = finetune(tmp_path, pretrained("bert"), data__train=write(tmp_path / "a.jsonl", rows), **fields)
-    assert command("predict", run / "model", tmp_path / "a.jsonl", "--out", tmp_path / "out.jsonl") == 0
+    run = finetune(
+        tmp_path, pretrained("bert"), data__train=write(tmp_path / "a.jsonl", rows), train__steps=2, **fields
+    )
     answer = hf.pipeline("text-classification", run / "model")({"text": "the a", "text_pair": rows[0]["a"]})
-    assert lines(tmp_path / "out.jsonl")[0]["score"] == pytest.approx(answer["score"], abs=1e-5)
+    export = shutil.copytree(run / "model", run / "exports" / "copy")
+    for model in (run / "model", export, run / "checkpoints" / "step-00000002"):
+        assert command("predict", model, tmp_path / "a.jsonl", "--out", tmp_path / "out.jsonl") == 0
+        assert lines(tmp_path / "out.jsonl")[0]["score"] == pytest.approx(answer["score"], abs=1e-5)
+
+
+def test_a_tagger_answers_in_the_windows_of_its_run(tmp_path, pretrained, capsys):
+    run = finetune(tmp_path, pretrained("bert"), train__steps=1, data__max_length=8, **task_files(tmp_path, "tokens"))
+    capsys.readouterr()
+    assert command("predict", run, tmp_path / "b.jsonl", "--out", tmp_path / "out.jsonl") == 0
+    assert float(capsys.readouterr().out.split()[1]) == pytest.approx(results(run)["eval/loss"], abs=2e-4)
+    assert all(len(row["tokens"]) == len(row["prediction"]) for row in lines(tmp_path / "out.jsonl"))
 
 
 @pytest.mark.parametrize(

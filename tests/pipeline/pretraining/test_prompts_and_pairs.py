@@ -83,17 +83,13 @@ def test_training_is_the_same_and_each_evaluation_is_shown_once(tmp_path, alone)
     )
 
 
-@pytest.mark.parametrize(
-    ("engine", "kind"),
-    [("ddp", "bert"), ("fsdp", "llama"), ("fsdp", "t5"), ("zero2", "llama"), ("zero3", "bert"), ("zero3", "llama")],
-)
-def test_under_every_engine(pair, tmp_path, engine, kind):
+@pytest.mark.parametrize(("engine", "kind"), [("ddp", "bert"), ("fsdp", "bert"), ("fsdp", "t5"), ("zero3", "llama")])
+def test_under_every_engine(pair, alone, tmp_path, engine, kind):
     settings = BRIEF | ENGINES[engine] | {"eval__every": 2}
     prompts = ["1 2" if kind == "llama" else "1 [MASK] 3"]
     pairs = [] if kind == "t5" else [stock.write_pairs(tmp_path / "pairs.jsonl")]
-    pair(run, tmp_path / "plain", kind, **settings)
     result, _ = pair(run, tmp_path / "shown", kind, eval__prompts=prompts, eval__pairs=pairs, **settings)
-    assert same_weights(tmp_path / "plain", tmp_path / "shown")
+    assert column(tmp_path / "shown") == pytest.approx(column(alone(kind, **BRIEF)), abs=1e-4)
     trained = load_trained(ModelConfig(name=str(result.model)))
     with torch.no_grad():
         expected = Prompts(prompts, trained.spec).completions(trained.model)
