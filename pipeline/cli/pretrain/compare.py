@@ -12,21 +12,26 @@ from pipeline.cli.shared import command_parser
 from pipeline.experiments.comparison import LOSS, Comparison, read_runs
 from pipeline.experiments.comparison_page import PAGE_FILE, show
 from pipeline.runs.folder import RUN_FILE
+from pipeline.runs.owned import check_replaceable
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = command_parser("pretrain compare", __doc__)
     parser.add_argument("runs", nargs="+", type=user_path, metavar="RUN", help="a run folder, or a folder of runs")
     parser.add_argument("--metric", default=LOSS, metavar="KEY", help="what to rank by (default: %(default)s)")
-    page = f"the page to write (default: {PAGE_FILE}, in the folder of runs if one is given alone)"
-    parser.add_argument("--out", type=user_path, metavar="FILE", help=page)
+    page_help = f"the page to write (default: {PAGE_FILE}, in the folder of runs if one is given alone)"
+    parser.add_argument("--out", type=user_path, metavar="FILE", help=page_help)
     parser.add_argument("--json", action="store_true", help="print one object")
     options = parser.parse_intermixed_args(arguments)
     folders = [run for place in options.runs for run in _runs_in(place)]
     if not folders:
         raise UserError(f"{options.runs[0]} is not a run folder. Name the out of a run, or of a sweep.")
-    home = options.runs[0] if len(options.runs) == 1 and folders != options.runs else Path()
-    show(Comparison.of(read_runs(folders), options.metric), options.out or home / PAGE_FILE, options.json)
+    if len(options.runs) == 1 and folders != options.runs and not options.out:
+        page = options.runs[0] / PAGE_FILE
+    else:  # among the user's files
+        page = options.out or Path(PAGE_FILE)
+        check_replaceable(page)
+    show(Comparison.of(read_runs(folders), options.metric), page, options.json)
 
 
 def _runs_in(place: Path) -> list[Path]:

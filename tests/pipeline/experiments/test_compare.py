@@ -148,6 +148,21 @@ def test_mistakes_are_named(uninterrupted, capsys):
         assert message in capsys.readouterr().err
 
 
+def test_only_its_own_unchanged_page_is_replaced(uninterrupted, tmp_path, capsys):
+    edited(uninterrupted, tmp_path / "runs" / "a")
+    for words, name in ((["runs/a"], "compare.html"), (["runs", "--out=notes.html"], "notes.html")):
+        assert command("compare", *words) == command("compare", *words) == 0
+        with_notes = (tmp_path / name).read_text() + "my notes"
+        (tmp_path / name).write_text(with_notes)
+        assert command("compare", *words) == 2
+        assert "is not as blocktrain wrote it" in capsys.readouterr().err
+        assert (tmp_path / name).read_text() == with_notes
+
+    (tmp_path / "runs" / "compare.html").write_text("mine")
+    assert command("compare", "runs") == command("compare", "runs") == 0
+    assert [page.read_text() for page in tmp_path.glob("runs/compare-*")] == ["mine"]
+
+
 @pytest.mark.slow
 def test_it_imports_no_torch():
     code = "import sys; from pipeline.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"

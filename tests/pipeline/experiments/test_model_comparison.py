@@ -166,6 +166,14 @@ def test_a_set_added_later_is_scored_as_if_it_had_been_there(compared, capsys):
 
 
 @pytest.mark.slow
+def test_only_its_own_unchanged_results_are_replaced(compared):
+    Path("run/comparison.md").write_text("my own notes")
+    assert compare() == 0
+    assert [path.read_text() for path in Path("run").glob("comparison-*")] == ["my own notes"]
+    assert "with a 95% interval" in Path("run/comparison.md").read_text()
+
+
+@pytest.mark.slow
 def test_pretrain_compare_ranks_fine_tuning_runs_among_themselves(compared, uninterrupted, capsys):
     assert helpers.command("compare", "run/a-e6c632", "--json") == 0
     found = json.loads(capsys.readouterr().out)["runs"]
