@@ -1,6 +1,7 @@
 """Runs side by side, from their run.json and metrics.jsonl alone: what differs, and whether they can be ranked."""
 
 import json
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from data_prep.common.errors import UserError
 from pipeline.config import BEST_MODES
+from pipeline.optim.guard import is_far_above
 from pipeline.runs.folder import HISTORY_FILE, RUN_FILE, RunFolder
 from pipeline.runs.history import Row, finite, latest, read_history
 from pipeline.runs.saved_run import Json, RunStatus
@@ -28,7 +30,13 @@ class RunSummary:
 
     @property
     def state(self) -> str:
-        return RunFolder(self.path).state_of(self.status) if self.status else "not started"
+        if not self.status:
+            return "not started"
+        if self.status.state == "finished" and "diverged" in self.status.diagnoses:  # 0.1.0 let such a run finish
+            losses = [row[LOSS] for row in self.rows if row.get(LOSS) is not None]
+            if is_far_above(self.status.results.get(LOSS) or math.inf, min(losses, default=0)):
+                return "diverged"
+        return RunFolder(self.path).state_of(self.status)
 
     @property
     def settings(self) -> Json:
@@ -71,12 +79,17 @@ class Comparison:
     """Run's name -> those that differ between the runs."""
 
     @classmethod
-    def of(cls, runs: list[RunSummary], metric: str = LOSS) -> "Comparison":
+    def of(cls, runs: list[RunSummary], metric: str = LOSS, mode: str | None = None) -> "Comparison":
+        """Rank the finished runs by the metric. `mode` is min or max, for a metric that does not tell."""
         known = {key for run in runs for key in run.evaluation}
         if metric != LOSS and metric not in known:
             raise UserError(f"No run has the evaluation metric '{metric}'.{did_you_mean(metric, known)}")
+        told = [run.settings["eval.best_mode"] for run in runs if run.settings.get("eval.best_metric") == metric]
+        mode = mode or BEST_MODES.get(metric.rpartition("/")[2]) or next(iter(told), None)
+        if not mode:
+            raise UserError(f"Is a lower or a higher {metric} better? Give --best-mode min or max.")
+        sign = -1 if mode == "max" else 1
         mismatches = _mismatches([run for run in runs if metric in run.evaluation], metric)
-        sign = -1 if _mode(runs, metric) == "max" else 1
         ranked = [run for run in runs if run.state == "finished" and not mismatches]
         values = {run.name: run.evaluation.get(metric) for run in ranked}
         scores = {name: sign * value for name, value in values.items() if value is not None}
@@ -102,12 +115,6 @@ class Comparison:
 def as_text(value: object) -> str:
     """Write a setting on one line, without characters that a terminal would obey."""
     return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
-
-
-def _mode(runs: list[RunSummary], metric: str) -> str:
-    """Tell whether min or max is best. For a metric of the user's, only the runs' own settings can."""
-    told = [run.settings["eval.best_mode"] for run in runs if run.settings.get("eval.best_metric") == metric]
-    return BEST_MODES.get(metric.rpartition("/")[2]) or next(iter(told), "min")
 
 
 def _differing_settings(runs: list[RunSummary]) -> dict[str, Json]:

@@ -19,6 +19,7 @@ def main(arguments: Sequence[str]) -> None:
     parser = command_parser("pretrain compare", __doc__)
     parser.add_argument("runs", nargs="+", type=user_path, metavar="RUN", help="a run folder, or a folder of runs")
     parser.add_argument("--metric", default=LOSS, metavar="KEY", help="what to rank by (default: %(default)s)")
+    parser.add_argument("--best-mode", choices=("min", "max"), help="which is better, for a metric of your own")
     page_help = f"the page to write (default: {PAGE_FILE}, in the folder of runs if one is given alone)"
     parser.add_argument("--out", type=user_path, metavar="FILE", help=page_help)
     parser.add_argument("--json", action="store_true", help="print one object")
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str]) -> None:
     else:  # among the user's files
         page = options.out or Path(PAGE_FILE)
         check_replaceable(page)
-    show(Comparison.of(read_runs(folders), options.metric), page, options.json)
+    show(Comparison.of(read_runs(folders), options.metric, options.best_mode), page, options.json)
 
 
 def _runs_in(place: Path) -> list[Path]:

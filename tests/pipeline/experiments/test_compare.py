@@ -148,6 +148,23 @@ def test_mistakes_are_named(uninterrupted, capsys):
         assert message in capsys.readouterr().err
 
 
+def test_a_run_that_finished_without_recovering_is_not_ranked(uninterrupted, tmp_path, capsys):
+    diagnoses = {"diverged": "The run has diverged at step 3."}
+    recovered = edited(uninterrupted, tmp_path / "recovered", diagnoses=diagnoses)
+    lost = edited(uninterrupted, tmp_path / "lost", diagnoses=diagnoses, results={"eval/loss": 80.0})
+    found = compared(capsys, lost, recovered)["runs"]
+    assert [(each["state"], each["rank"]) for each in found] == [("finished", 1), ("diverged", None)]
+
+
+def test_the_direction_of_your_own_metric_is_never_guessed(uninterrupted, tmp_path, capsys):
+    runs = [edited(uninterrupted, tmp_path / str(score), results={"eval/bleu": score}) for score in (10, 30)]
+    assert command("compare", *runs, "--metric=eval/bleu") == 2
+    assert "--best-mode" in capsys.readouterr().err
+    assert compared(capsys, *runs, "--metric=eval/bleu", "--best-mode=max")["runs"][0]["value"] == 30
+    told = edited(runs[0], tmp_path / "told", {"eval.best_metric": "eval/bleu", "eval.best_mode": "max"})
+    assert compared(capsys, told, runs[1], "--metric=eval/bleu")["runs"][0]["value"] == 30
+
+
 def test_only_its_own_unchanged_page_is_replaced(uninterrupted, tmp_path, capsys):
     edited(uninterrupted, tmp_path / "runs" / "a")
     for words, name in ((["runs/a"], "compare.html"), (["runs", "--out=notes.html"], "notes.html")):

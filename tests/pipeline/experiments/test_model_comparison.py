@@ -166,6 +166,15 @@ def test_a_set_added_later_is_scored_as_if_it_had_been_there(compared, capsys):
 
 
 @pytest.mark.slow
+def test_nothing_is_compared_if_a_run_has_diverged(compared, capsys):
+    diverged = status("run/a-e6c632/seed-1") | {"state": "failed", "diverged": True, "results": {}}
+    Path("run/a-e6c632/seed-1/run.json").write_text(json.dumps(diverged))
+    assert compare() == 2
+    printed = capsys.readouterr()
+    assert "since a-e6c632/seed-1 diverged" in printed.err and not printed.out
+
+
+@pytest.mark.slow
 def test_only_its_own_unchanged_results_are_replaced(compared):
     Path("run/comparison.md").write_text("my own notes")
     assert compare() == 0
