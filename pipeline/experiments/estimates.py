@@ -28,6 +28,7 @@ from pipeline.training.task import Phase, Task
 
 FORWARD_SHARE = 1 / 3  # of a training step's work
 COUNTED_ROWS = 8
+GH200_HOST_GIGABYTES = (120, 240, 480)  # its name gives these, and not the GPU's
 CPU_PROCESS_BYTES = 0.5e9  # Python, the libraries and a tokenizer; fitted to the cases of benchmarks/memory.py
 GPU_PROCESS_BYTES = 4e9  # on the host, with CUDA's libraries, NCCL and the compiler; never measured
 
@@ -73,6 +74,8 @@ def named_machine(config: PretrainConfig, nodes: int, gpus: str | None) -> Machi
 
     words = re.split(r"[-_.]", re.sub(r"rtx[-_]", "rtx", (kind or "").lower()))
     sizes = [int(word.rstrip("gb")) for word in words if re.fullmatch(r"\d+gb?", word)]
+    if "gh200" in words:
+        sizes = [size for size in sizes if size not in GH200_HOST_GIGABYTES]
     gpu = next((GPUS[word] for word in words if word in GPUS), Gpu(kind or "GPU", 0, {}))
     name = gpu.name
     rate = None

@@ -95,6 +95,8 @@ def test_a_model_that_cannot_be_traced_or_held_is_estimated_and_says_so(tmp_path
         ("geforce_rtx_4090:8", 24, 165, True),
         ("v100-32g:8", 32, 125, False),
         ("tesla_v100s-pcie-32gb:8", 32, 0, False),
+        ("nvidia_gh200_480gb:8", 96, 989, True),
+        ("nvidia_gh200_144g_hbm3e:8", 144, 989, True),
         ("p100:8", 12, 0, False),
         ("a100_3g.20gb:8", 20, 0, True),
         ("ours-48gb:8", 48, 0, True),
