@@ -1,19 +1,35 @@
-"""The memory that `pretrain plan --nodes` estimates, against the peak of a real run of three steps on the CPU.
+"""Memory on the CPU. Each peak is measured in a process of its own.
 
-The step is its tensors, as for a GPU: the peak less the idle process. The run is the whole process, to the export.
-The constants of pipeline/run/footprint.py were fitted to the CALIBRATION cases, and not to the REPORTED ones.
+plan: what `pretrain plan --nodes` estimates, against a real run of three steps. The step is its tensors, as for a GPU:
+the peak less the idle process. The run is the whole process, to the export. The constants of the estimate were fitted
+to the CALIBRATION cases, and not to the REPORTED ones.
+
+weights: GPT-2 in full training and with LoRA, and averaging its checkpoints. It needs 7 GB of disk.
 """
 
 import argparse
-import json
-import subprocess
-import sys
+import multiprocessing
 import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.results import report
+import psutil
+import torch
+from safetensors import safe_open
+from transformers import AutoModelForCausalLM
 
+from benchmarks.results import Row, report
+from blocktrain import pretrain
+from data_prep import prepare
+from pipeline import cli, loop
+from pipeline.config import PretrainConfig
+from pipeline.config.loader import load_config
+from pipeline.experiments.dry_runs import plan_elsewhere
+from pipeline.interface import Run
+
+TEXT = Path(__file__).parent.parent / "docs"
 CORPUS = Path(__file__).parent.parent / "tests" / "fixtures" / "corpus-v1"
 STEPS = 3
 
@@ -48,50 +64,129 @@ REPORTED = {
 }
 
 
-def measure(settings: dict[str, Any], out: str) -> dict[str, Any]:
-    """In a process of its own, since a peak cannot be reset."""
-    import torch
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
-    from blocktrain import pretrain
-    from pipeline.config import PretrainConfig
-    from pipeline.config.loader import load_config
-    from pipeline.experiments.dry_runs import plan_elsewhere
-    from pipeline.system.hardware import peak_memory
 
-    shared = {"out": out, "data.path": str(CORPUS), "train.steps": STEPS, "train.compile": False, "eval.max_blocks": 1}
-    idle = peak_memory(torch.device("cpu"))
-    history = pretrain(settings, **shared).history
-    whole = peak_memory(torch.device("cpu"))
-    plan = plan_elsewhere(load_config(PretrainConfig, settings, shared), nodes=1, gpus=None, utilisation=1)
-    return {
-        "step_measured": 1e9 * history[-1]["perf/peak_memory_gb"] - idle,
-        "step_estimated": plan["peak_memory_bytes"],
-        "run_measured": whole if plan["processes"] == 1 else None,
-        "run_estimated": plan["host_memory_bytes"],
-    }
+def peak_bytes() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def plan_against_run(name: str) -> Row:
+    settings = (CALIBRATION | REPORTED)[name]
+    with tempfile.TemporaryDirectory() as out:
+        shared = {
+            "out": out,
+            "data.path": str(CORPUS),
+            "train.steps": STEPS,
+            "train.compile": False,
+            "eval.max_blocks": 1,
+        }
+        idle = psutil.Process().memory_info().rss
+        history = pretrain(settings, **shared).history
+        whole = peak_bytes()
+        plan = plan_elsewhere(load_config(PretrainConfig, settings, shared), nodes=1, gpus=None, utilisation=1)
+    parts = {"step": (plan["peak_memory_bytes"], 1e9 * history[-1]["perf/peak_memory_gb"] - idle)}
+    if plan["processes"] == 1:
+        parts["run"] = (plan["host_memory_bytes"], whole)
+    row = {"Model": f"`{name}`"}
+    for part, (estimated, measured) in parts.items():
+        figures = f"{estimated / 1e9:.2f}, {measured / 1e9:.2f} ({estimated / measured - 1:+.0%})"
+        row[f"GB of the {part}: estimated, measured"] = figures
+    return row
+
+
+def megabytes(tensors: Iterable[torch.Tensor]) -> float:
+    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values()) / 1e6
+
+
+def training_memory(config: dict[str, Any]) -> dict[str, float]:
+    """Of the tensors that are there just after the last update."""
+    found: dict[str, float] = {}
+
+    def measure(run: Run) -> None:
+        parameters = list(run.model.parameters())
+        found["weights"] = megabytes(parameters)
+        found["gradients"] = megabytes(each.grad for each in parameters if each.grad is not None)
+        found["optimizer"] = megabytes(each for state in run.optimizer.state.values() for each in state.values())
+
+    def train(run: Run) -> None:
+        run.optimizer.register_step_post_hook(lambda *_: measure(run))
+        loop.train(run)
+
+    pretrain(config | {"train.loop": train})
+    return found | {"total": sum(found.values())}
+
+
+def export_memory(*words: object) -> float:
+    """Return the MB by which an export raises the resident memory, mapped files included."""
+    before = psutil.Process().memory_info().rss
+    Path("/proc/self/clear_refs").write_text("5")  # the peak counts from here
+    cli.main(["export", *map(str, words)])
+    return (peak_bytes() - before) / 1e6
+
+
+def distance_from_mean(average: Path, run: Path) -> float:
+    exports = [run / "exports" / f"step-{step}-fp32" for step in range(1, STEPS + 1)]
+    for step in range(1, STEPS + 1):
+        cli.main(["export", str(run), f"--step={step}"])
+    ours, *files = (safe_open(folder / "model.safetensors", framework="pt") for folder in (average, *exports))
+    means = ((name, sum(file.get_tensor(name).double() for file in files) / STEPS) for name in ours.offset_keys())
+    return max((ours.get_tensor(name) - mean).abs().max().item() for name, mean in means)
+
+
+@torch.no_grad()
+def adapter_difference(export: Path, base: str, dtype: torch.dtype) -> dict[str, float]:
+    import peft
+
+    ids = torch.arange(1000, 1064)[None]
+    merged = AutoModelForCausalLM.from_pretrained(export, dtype=dtype)(ids).logits
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
+    untrained = model(ids).logits
+    adapted = peft.PeftModel.from_pretrained(model, export / "adapter")(ids).logits
+    sides = {"logits": (merged, adapted), "log_probabilities": (merged.log_softmax(-1), adapted.log_softmax(-1))}
+    sides["logits_against_base"] = merged, untrained
+    return {name: (ours - theirs).abs().max().item() for name, (ours, theirs) in sides.items()}
+
+
+def report_weights(model: str, rank: int) -> None:
+    for name, lora in {"LoRA": {"model.lora.rank": rank}, "full": {}}.items():
+        with tempfile.TemporaryDirectory() as place:
+            folder = Path(place)
+            run = folder / "run"
+            texts = [part for file in sorted(TEXT.glob("*.md")) for part in file.read_text().split("\n## ")]
+            prepare(texts, tokenizer=model, out=folder / "corpus", block_size=32, validation=0.1)
+            config = {"out": run, "model.name": model, "data.path": folder / "corpus", "eval.max_blocks": 1}
+            config |= {"train": {"steps": STEPS, "batch_size": 1, "precision": "fp32", "processes": 1}}
+            config |= {"optim": {"warmup": 0, "schedule": "constant"}, "checkpoint": {"every": 1, "keep": STEPS}}
+            row = {"Training": name}
+            row |= {f"MB, {part}": f"{size:,.0f}" for part, size in training_memory(config | lora).items()}
+            row["MB to average"] = (
+                f"{in_new_process(export_memory, run, '--average', STEPS, '--out', folder / 'average'):,.0f}"
+            )
+            report("weights", [row])
+            print(f"The average is within {distance_from_mean(folder / 'average', run):.1e} of the mean.")
+            for dtype in (torch.float32, torch.float64) if lora else ():
+                print(f"Adapter against merged, {dtype}:", adapter_difference(run / "model", model, dtype))
 
 
 def main() -> None:
-    cases = CALIBRATION | REPORTED
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(REPORTED), metavar="CASE", help=", ".join(cases))
-    parser.add_argument("--in-process", metavar="OUT", help=argparse.SUPPRESS)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parts = parser.add_subparsers(dest="part", required=True)
+    plan = parts.add_parser("plan")
+    plan.add_argument(
+        "cases", nargs="*", default=list(REPORTED), metavar="CASE", help=", ".join(CALIBRATION | REPORTED)
+    )
+    weights = parts.add_parser("weights")
+    weights.add_argument("--model", default="openai-community/gpt2")
+    weights.add_argument("--rank", type=int, default=16)
     options = parser.parse_args()
-    if options.in_process:
-        print(json.dumps(measure(cases[options.cases[0]], options.in_process)))
+    if options.part == "weights":
+        report_weights(options.model, options.rank)
         return
     for name in options.cases:
-        with tempfile.TemporaryDirectory() as out:
-            command = [sys.executable, "-m", "benchmarks.memory", name, "--in-process", out]
-            found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-        row = {"Model": f"`{name}`"}
-        for part in ("step", "run") if found["run_measured"] else ("step",):
-            estimated = found[f"{part}_estimated"] / 1e9
-            measured = found[f"{part}_measured"] / 1e9
-            row[f"GB of the {part}: estimated, measured"] = (
-                f"{estimated:.2f}, {measured:.2f} ({estimated / measured - 1:+.0%})"
-            )
-        report("plan-memory", [row])
+        report("plan-memory", [in_new_process(plan_against_run, name)])
 
 
 if __name__ == "__main__":

@@ -4,11 +4,10 @@ Bare runs, watched runs and plans take turns, and medians are compared. A hook o
 """
 
 import argparse
-import io
+import logging
 import os
 import tempfile
 import time
-from contextlib import redirect_stderr
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -74,7 +73,8 @@ def main(arguments: list[str] | None = None) -> None:
     tokens = options.batch_size * case.block_size
     speeds: dict[str, list[float]] = {"bare": [], "watched": [], "plan": []}
     shares = []
-    with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
+    logging.getLogger("blocktrain").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as scratch:
         settings = {
             "model": {"type": case.model_type, "config": case.config},
             "data": {"path": make_corpus(Path(scratch), case.family, offline=True).path, "block_size": case.block_size},
