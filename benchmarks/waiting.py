@@ -17,6 +17,8 @@ from benchmarks.kills import CORPUS
 from benchmarks.results import report
 from pipeline.monitor.digest import Digest
 from pipeline.monitor.report import render
+from pipeline.runs.folder import RunFolder
+from pipeline.runs.saved_run import RunStatus
 
 HOOK = """
 import signal
@@ -55,10 +57,10 @@ def to_first_step(checkout: Path, folder: Path, name: str, compiled: bool) -> fl
     return seconds
 
 
-def redraw_seconds(rows: int) -> float:
+def redraw_seconds(status: RunStatus, rows: int) -> float:
     keys = ("train/loss", "train/lr", "train/grad_norm", "train/weight_norm", "eval/loss", "perf/tokens_per_s")
     digest = Digest({"step": step} | dict.fromkeys(keys, 1 / step) for step in range(1, rows + 1))
-    return median(repeat(partial(render, "run", {}, digest), number=1, repeat=9))
+    return median(repeat(partial(render, "run", status, digest), number=1, repeat=9))
 
 
 def main() -> None:
@@ -75,11 +77,15 @@ def main() -> None:
             {side: to_first_step(at, Path(scratch, side), options.case, how) for side, (at, how) in sides.items()}
             for _ in range(1 + options.repeats)
         ]
+        status = RunFolder(Path(scratch, "uncompiled", "run")).read_status()
     for side in sides:
         row = {"Run": f"`{options.case}`, {side}", "Cold, s": f"{turns[0][side]:.1f}"}
         row["Resumed, s"] = f"{median(turn[side] for turn in turns[1:]):.1f}"
-        print(row) if side == "other" else report("waiting", [row])
-    times = {f"{rows:,} rows": f"{1000 * redraw_seconds(rows):.0f}" for rows in (1_000, 10_000, 100_000)}
+        if side == "other":
+            print(row)
+        else:
+            report("waiting", [row])
+    times = {f"{rows:,} rows": f"{1000 * redraw_seconds(status, rows):.0f}" for rows in (1_000, 10_000, 100_000)}
     report("redraw", [{"Measure": "ms to draw the report"} | times])
 
 
