@@ -79,7 +79,7 @@ class ModelComparison:
             for key, each in differences.items():
                 rows.append([key, f"{each.mean:+.4f}", f"[{each.low:+.4f}, {each.high:+.4f}]", each.verdict])
             tables.append(Table(f"{model} minus {self.baseline}, with a {self.confidence:.0%} interval", rows))
-        return Page(f"Models compared, task {self.task}", tables, self.warnings)
+        return Page(f"Models compared, task {self.task}", tables, [f"Warning: {text}" for text in self.warnings])
 
 
 def paired_differences(first: Sequence[Scores], second: Sequence[Scores], draws: int = DRAWS) -> dict[str, Difference]:
