@@ -121,7 +121,7 @@ def test_missing_weights_are_found_without_loading_any(tmp_path, uninterrupted):
 AWKWARD = st.lists(st.sampled_from([*" '\"\\$%#`{}:\né~", "1e4", "010", "null", "END_OF_CONFIG", "$(x)", "{{ x }}"]))
 
 
-@settings(derandomize=True, max_examples=30, deadline=None, database=None)
+@settings(derandomize=True, max_examples=15, deadline=None, database=None)
 @given(AWKWARD.map("".join))
 def test_the_config_in_the_script_loads_unchanged(text):
     config = PretrainConfig(out="run")

@@ -76,7 +76,7 @@ def test_frozen_weights_have_no_gradient_and_no_optimizer_state():
 
 @pytest.mark.parametrize("name", ["bert", "modernbert", "llama", "gpt2", "t5"])
 def test_the_trace_finds_what_autograd_really_keeps(name):
-    task = task_of(name)
+    task = task_of(name, model__config__num_hidden_layers=2 if name == "modernbert" else 1)  # it has two kinds
     row = task.validation[0].rows.arrays([0])
     real = Scorer(build_model(task.model)[0], task.phases[0].scoring, Speedups(fast_head=True), "bf16").train()
     traced = memory_of(task, Processes(), "bf16").kept_for_a_row

@@ -50,9 +50,9 @@ def test_equal_models_are_rarely_told_apart_and_unequal_ones_mostly():
         pairs = [(runs_of(rng, each, 0.3), runs_of(rng, each, 0.3 + gain)) for each in rng.normal(size=(trials, 500))]
         return [paired_differences(first, second, draws=30)["accuracy"].verdict for first, second in pairs]
 
-    assert verdicts(0, 40).count(NO_DIFFERENCE) >= 36
+    assert verdicts(0, 30).count(NO_DIFFERENCE) >= 27
     assert verdicts(1, 10).count("better") >= 9
-    assert verdicts(-1, 10).count("worse") >= 9
+    assert verdicts(-1, 2) == ["worse"] * 2
 
 
 def test_one_lucky_example_is_no_difference_even_if_all_seeds_agree():

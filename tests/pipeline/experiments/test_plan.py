@@ -11,6 +11,7 @@ from pipeline.experiments.estimates import named_machine
 from tests.helpers import CORPUS, column, command, files, flags, load, status, tiny, weights
 
 PHASES = [{"at": 3, "data": {"block_size": 128}, "train": {"batch_size": 4}}]
+BRIEF = {"model__config__num_hidden_layers": 1, "train__steps": 3, "eval__max_blocks": 1}
 LLAMA = ["llama-1b-fsdp", f"--data.path={CORPUS}", "--data.block_size=2048", "--model.config.vocab_size=32000"]
 
 
@@ -24,8 +25,8 @@ def estimated(gpus, model="bert", **settings):
     "settings",
     [
         {"phases": PHASES},
-        {"model": "t5", "optim__name": "muon"},
-        {"model": "llama", "model__freeze": ["embed", r"layers\.0\."]},
+        {"model": "t5", "optim__name": "muon", "model__config__num_decoder_layers": 1} | BRIEF,
+        {"model": "llama", "model__freeze": ["embed", "mlp"]} | BRIEF,
     ],
 )
 def test_both_plans_foretell_the_run_and_write_nothing(tmp_path, capsys, alone, settings):

@@ -12,6 +12,7 @@ from tests.helpers import command, files, flags, same_weights, status, tiny
 
 pytestmark = pytest.mark.slow
 
+BRIEF = {"model__config__num_hidden_layers": 1, "eval__max_blocks": 1, "train__fast_head": False}
 HOOKS = """
 import os, signal
 
@@ -55,7 +56,7 @@ def test_every_combination_is_trained_as_it_would_be_alone_and_ranked(tmp_path, 
 
 
 def test_a_diverged_run_is_survived_and_tried_again_only_with_other_settings(tmp_path, capsys):
-    arguments = words(tmp_path, "optim.lr=1e30,1e-3", train__max_skipped=2)
+    arguments = words(tmp_path, "optim.lr=1e30,1e-3", **BRIEF, train__max_skipped=2)
     assert command("sweep", *arguments, "--json") == 0
     runs = json.loads(capsys.readouterr().out)["runs"]
     assert [(run["state"], run["rank"]) for run in runs] == [("finished", 1), ("diverged", None)]
@@ -65,12 +66,12 @@ def test_a_diverged_run_is_survived_and_tried_again_only_with_other_settings(tmp
     assert capsys.readouterr().err.count("is not tried again") == 2
     assert files(tmp_path / "optim.lr=1e+30") == before
 
-    assert command("sweep", *words(tmp_path, "optim.lr=1e30", train__max_skipped=2, optim__clip=0.5)) == 1
+    assert command("sweep", *words(tmp_path, "optim.lr=1e30", **BRIEF, train__max_skipped=2, optim__clip=0.5)) == 1
     assert status(tmp_path / "optim.lr=1e+30")["starts"] == [0, 0]
 
 
 def test_a_crash_spares_the_other_runs_and_is_tried_again(tmp_path, capsys, monkeypatch, mishap):
-    arguments = words(tmp_path / "sweep", "seed=1,0", hooks=mishap, train__steps=2)
+    arguments = words(tmp_path / "sweep", "seed=1,0", hooks=mishap, **BRIEF, train__steps=2)
     monkeypatch.setenv("CRASH", "1")
     assert command("sweep", *arguments) == 1
     assert "seed=1 failed" in capsys.readouterr().err
@@ -95,14 +96,16 @@ def test_the_time_limit_is_for_the_whole_sweep_and_an_array_takes_the_runs_that_
     assert (
         command(
             "sweep",
-            *words(tmp_path, "seed=1,0", train__steps=1, train__precision="auto", train__time_limit_minutes=1e-9),
+            *words(
+                tmp_path, "seed=1,0", **BRIEF, train__steps=1, train__precision="auto", train__time_limit_minutes=1e-9
+            ),
         )
         == 75
     )
     assert states(tmp_path) == {"seed=1": "finished"}
 
     capsys.readouterr()
-    arguments = words(tmp_path, "seed=0,1,2", train__steps=1, train__precision="auto")
+    arguments = words(tmp_path, "seed=0,1,2", **BRIEF, train__steps=1, train__precision="auto")
     assert command("submit", *arguments, "--at-once=1", "--gpus=a100:1", "--dry-run") == 0
     script, notices = capsys.readouterr()
     assert "#SBATCH --array=0-1%1\n" in script
