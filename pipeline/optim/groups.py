@@ -21,16 +21,31 @@ Rules = dict[Tensor, tuple[Rule, ...]]
 """For each trained weight, its rule in each phase. Only weights that agree in all of them share a parameter group."""
 
 
+def weight_matrices(model: nn.Module) -> set[Tensor]:
+    """Return the weights that decay, and that Muon may take: not norms, biases or time scales, whatever their shape."""
+    matrices: set[Tensor] = {parameter for parameter in model.parameters() if parameter.ndim > 1}
+    if getattr(model, "has_legacy_rules", False):
+        return matrices
+    for place, module in model.named_modules():
+        is_norm = re.search("Norm(Gated)?$", type(module).__name__)
+        is_bias_table = isinstance(module, nn.Embedding) and place.endswith("bias")
+        for name, parameter in module.named_parameters(recurse=False):
+            is_vector = name != "weight" and sum(size > 1 for size in parameter.shape) < 2
+            if is_norm or is_bias_table or is_vector or re.search("bias|(^|_)log(_|$)", name):
+                matrices.discard(parameter)
+    return matrices
+
+
 def group_rules(model: nn.Module, groups_by_phase: Sequence[list[Group]]) -> Rules:
     names = defaultdict(list)  # a tied weight has several
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter.requires_grad:
             names[parameter].append(name)
-    by_phase = [_rules(names, groups) for groups in groups_by_phase]
+    by_phase = [_rules(names, weight_matrices(model), groups) for groups in groups_by_phase]
     return {parameter: tuple(rules[parameter] for rules in by_phase) for parameter in names}
 
 
-def _rules(names: dict[nn.Parameter, list[str]], groups: list[Group]) -> dict[Tensor, Rule]:
+def _rules(names: dict[nn.Parameter, list[str]], matrices: set[Tensor], groups: list[Group]) -> dict[Tensor, Rule]:
     rules: dict[Tensor, Rule] = {}
     for group in groups:
         try:
@@ -45,21 +60,23 @@ def _rules(names: dict[nn.Parameter, list[str]], groups: list[Group]) -> dict[Te
             raise UserError(f"optim.groups: '{group.match}' matches no trained weight. {span}")
         if not taken:
             raise UserError(f"optim.groups: an earlier group has all that '{group.match}' matches. Put it first.")
-        if group.weight_decay and all(parameter.ndim <= 1 for parameter in taken):
+        if group.weight_decay and matrices.isdisjoint(taken):
             raise UserError(f"optim.groups: '{group.match}' matches only norms and biases, which never decay.")
         for parameter in taken:
-            rules[parameter] = Rule(group.lr_scale, group.weight_decay if parameter.ndim > 1 else None)
+            rules[parameter] = Rule(group.lr_scale, group.weight_decay if parameter in matrices else None)
     rules = dict.fromkeys(names, Rule()) | rules
     if groups and not any(rule.lr_scale for rule in rules.values()):
         raise UserError("optim.groups gives every weight an lr_scale of 0, so nothing would be trained.")
     return rules
 
 
-def parameter_groups(parameters: list[nn.Parameter], weight_decay: float, rules: Rules) -> list[dict[str, Any]]:
-    """Norms and biases, the parameters of one dimension, do not decay."""
+def parameter_groups(
+    parameters: list[nn.Parameter], matrices: set[Tensor], weight_decay: float, rules: Rules
+) -> list[dict[str, Any]]:
+    """Group the parameters that are treated alike. Only `matrices` decay."""
     alike = defaultdict(list)
-    for parameter in sorted(parameters, key=lambda each: each.ndim <= 1):
-        alike[parameter.ndim > 1, rules.get(parameter)].append(parameter)
+    for parameter in sorted(parameters, key=lambda each: each not in matrices):
+        alike[parameter in matrices, rules.get(parameter)].append(parameter)
     return [{"params": own, "weight_decay": weight_decay if decays else 0.0} for (decays, _), own in alike.items()]
 
 
@@ -80,6 +97,8 @@ class Rates:
 
     def set(self, factor: float, phase: int) -> None:
         groups = self.optimizer.param_groups
+        if hasattr(self.optimizer, "balancer"):
+            self.optimizer.balancer.begin_step(self.peaks[0] * factor)
         for group, peak, decay, rules in zip(groups, self.peaks, self.decays, self.rules, strict=True):
             rule = rules[phase] if rules else Rule()
             if isinstance(group["lr"], Tensor):

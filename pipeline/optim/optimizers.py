@@ -12,8 +12,9 @@ from data_prep.common.errors import UserError
 from data_prep.common.user_code import blame, load_user_code, name_of
 from pipeline.config import OptimConfig, PretrainConfig
 from pipeline.config.loader import load_config
+from pipeline.optim.balancing import Balancer
 from pipeline.optim.eight_bit import adamw_8bit
-from pipeline.optim.groups import Rules, parameter_groups
+from pipeline.optim.groups import Rules, parameter_groups, weight_matrices
 from pipeline.optim.muon import Muon
 from pipeline.optim.whole_tensors import Groups, OnWholeTensors
 from pipeline.system.parameters import embedding_weights
@@ -30,25 +31,36 @@ def make_optimizer(
 ) -> Optimizer:
     """Make the optimizer that `pretrain` would from these `optim` settings, for a loop of your own or `Trainer`."""
     settings = {"name": name, "lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps}
-    return build_optimizer(model, load_config(PretrainConfig, {"optim": settings}).optim)
+    return _named_optimizer(model, load_config(PretrainConfig, {"optim": settings}).optim, None, {})
 
 
 def build_optimizer(
     model: PreTrainedModel, config: OptimConfig, replicas: Any = None, rules: Rules | None = None
 ) -> Optimizer:
     """Build the optimizer, after FSDP's sharding has replaced the parameters. `replicas` is DDP's process group."""
+    optimizer: Any = _named_optimizer(model, config, replicas, rules or {})
+    if not getattr(model, "has_legacy_rules", False):
+        optimizer.balancer = Balancer(model)  # `Rates` gives it each step's rate
+        optimizer.register_step_post_hook(optimizer.balancer.update)
+    return optimizer
+
+
+def _named_optimizer(model: PreTrainedModel, config: OptimConfig, replicas: Any, rules: Rules) -> Optimizer:
+    matrices = weight_matrices(model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     distributed = any(isinstance(parameter, DTensor) for parameter in trained)
 
     def grouped(parameters: list[nn.Parameter]) -> Groups:
-        return parameter_groups(parameters, config.weight_decay, rules or {})
+        return parameter_groups(parameters, matrices, config.weight_decay, rules)
 
     if config.name in ("adamw", "adamw_8bit", "muon"):
         # Embeddings have rare, large gradients, which suit neither 8 bits nor Muon. AdamW takes them, and the vectors.
         dimensions = {"adamw": range(0), "muon": range(2, 3), "adamw_8bit": range(2, 9)}[config.name]
-        embeddings = embedding_weights(model) if dimensions else set()
-        hidden = grouped([p for p in trained if p.ndim in dimensions and p not in embeddings])
-        rest = grouped([p for p in trained if p.ndim not in dimensions or p in embeddings])
+        taken = {each for each in matrices if each.ndim in dimensions}
+        if taken:
+            taken -= embedding_weights(model)
+        hidden = grouped([each for each in trained if each in taken])
+        rest = grouped([each for each in trained if each not in taken])
         parts: list[Optimizer] = []
         if hidden and config.name == "muon":
             parts.append(Muon(hidden, config.lr, config.weight_decay, replicas))

@@ -67,6 +67,30 @@ def test_a_group_without_effect_is_refused(groups, message):
         stepped(load(tiny("out", optim__groups=groups)).optim.groups)
 
 
+@pytest.mark.parametrize(
+    ("kind", "spared"),
+    [
+        ("mamba", "A_log"),
+        ("gpt_oss", "_proj_bias"),
+        ("cohere", "q_norm.weight"),
+        ("rwkv", "time_mix_key"),
+        ("t5", "relative_attention_bias.weight"),
+    ],
+)
+def test_only_weight_matrices_decay_or_go_to_muon_unless_the_run_began_otherwise(kind, spared):
+    model = stock(kind)
+    named = {each: name for name, each in model.named_parameters()}
+    assert any(name.endswith(spared) and each.ndim > 1 for each, name in named.items())
+    for has_legacy_rules in (False, True):
+        model.has_legacy_rules = has_legacy_rules
+        groups = build_optimizer(model, OptimConfig(name="muon")).param_groups
+        treated = {
+            named[each] for group in groups for each in group["params"] if group["weight_decay"] or "eps" not in group
+        }
+        assert any(name.endswith(spared) for name in treated) == has_legacy_rules
+        assert treated >= {name for each, name in named.items() if name.endswith("_proj.weight")}
+
+
 def test_a_pattern_stays_text():
     assert load(tiny("out", optim__groups=[{"match": 10}])).optim.groups[0].match == "10"
 
