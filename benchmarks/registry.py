@@ -19,6 +19,7 @@ import traceback
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
 
@@ -30,7 +31,7 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.tokenization_auto import MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
 
 from blocktrain import UserError, pretrain
-from data_prep import open_corpus
+from data_prep import open_corpus, prepare
 from pipeline.config import ModelConfig, PretrainConfig
 from pipeline.config.families import FAMILIES
 from pipeline.config.loader import load_config
@@ -104,15 +105,15 @@ def save_stock_model(kind, objective, folder):
         if type(whole) in transformers.AutoModelForMultimodalLM._model_mapping:
             builder = transformers.AutoModelForMultimodalLM
     builder.from_config(architecture).save_pretrained(folder)
-    if architecture.model_type not in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS:  # these would load it as another
-        TOKENIZER.save_pretrained(folder)
+    TOKENIZER.save_pretrained(folder)
     return builder
 
 
 @torch.no_grad()
 def stock_loss(model, objective, rows, trains=False):
     batch = {name: torch.from_numpy(array) for name, array in rows.arrays(range(len(rows))).items()}
-    options = {"output_router_logits": True} if trains and balancing_weight(text_part(model.config)) else {}
+    has_balancing = balancing_weight(model) or balancing_weight(SimpleNamespace(config=text_part(model.config)))
+    options = {"output_router_logits": True} if trains and has_balancing else {}
     labels = batch.pop("labels")
     aligned = shifted(labels) if objective == "causal" else labels
     output = model.train(trains)(**batch, **options, use_cache=False)
@@ -176,12 +177,28 @@ def continued(kind, objective, folder):
     return verdict(objective, {"name": str(folder / "start")}, folder / "continued", start)
 
 
+def use_imposed_tokenizer(kind, folder):
+    """Beside the config of a few types, AutoTokenizer takes their own class. Their corpus must be made with that."""
+    global CORPUS, TOKENIZER
+    architecture = text_part(transformers.CONFIG_MAPPING[kind]())
+    if architecture.model_type in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS:
+        architecture.save_pretrained(folder / "tokenizer")
+        TOKENIZER.save_pretrained(folder / "tokenizer")
+        imposed = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")
+        if type(imposed) is not type(TOKENIZER):
+            texts = [TOKENIZER.decode(ids) for ids in open_corpus(CORPUS).documents()]
+            CORPUS = prepare(texts, tokenizer=imposed, out=folder / "corpus", validation=0.2).path
+            TOKENIZER = imposed
+
+
 def in_child(kind, objective, folder, is_verbose):
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MOST_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS,) * 2)
     if not is_verbose:
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    with suppress(Exception):  # it has no default config, which the run must explain
+        use_imposed_tokenizer(kind, folder)
     for way in (new, continued):
         torch.manual_seed(1)
         try:

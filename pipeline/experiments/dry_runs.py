@@ -8,14 +8,14 @@ from statistics import fmean
 
 import torch
 
-from data_prep.common.errors import OutOfMemoryError, UserError
+from data_prep.common.errors import OutOfMemoryError
 from pipeline.config import PretrainConfig, RunConfig
 from pipeline.config.phases import phase_configs
 from pipeline.experiments.estimates import Plan, estimate, evaluation_in_steps, named_machine, run_size, step_counts
 from pipeline.interface import Step
 from pipeline.launch.processes import Processes
 from pipeline.model.adapting.vocabulary import check_tokenizer
-from pipeline.model.loading.pretrained import weight_files
+from pipeline.model.loading.pretrained import fetch_model
 from pipeline.optim.groups import group_rules
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.saved_run import SavedRun
@@ -155,7 +155,5 @@ def preflight(config: RunConfig) -> NextStart:
 
 
 def fetch_weights(name: str) -> None:
-    if not weight_files(name):
-        raise UserError(
-            f"'{name}' has no weights for torch. Choose another model.name, or set model.from_scratch=true."
-        )
+    """Fetch the weights and all else that a job without a network reads of the model."""
+    fetch_model(name)

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from data_prep.common.errors import UserError, brief
+from data_prep.common.errors import UserError
 from pipeline.config import GivenModel, ModelConfig
 from pipeline.config.families import CAUSAL, CLASSIFIER, DENOISE, DENOISERS, FAMILIES, MLM, SPAN, Family
 from pipeline.model.fast.kernels import without_hub_kernels
@@ -22,7 +22,8 @@ from pipeline.model.input_settings import (
     role_id,
     vocabulary_settings,
 )
-from pipeline.model.loading.adapter_folder import config_place
+from pipeline.model.loading.adapter_folder import config_place, lineage
+from pipeline.model.loading.hub import failure
 from pipeline.system.notices import did_you_mean
 
 # Configs store these although they follow from other keys, so an override of those must drop them.
@@ -50,7 +51,7 @@ def explained(doing: str) -> Iterator[None]:
     except Exception as error:
         if "trust_remote_code=True" in str(error):
             raise UserError("This model comes with its own code. To run it, set model.trust_remote_code.") from error
-        raise UserError(f"Cannot {doing}: {brief(error)}") from error
+        raise UserError(f"Cannot {doing}: {failure(error)}") from error
 
 
 def is_continued(config: ModelConfig) -> bool:
@@ -77,7 +78,7 @@ def as_stored(architecture: PreTrainedConfig, config: ModelConfig) -> PreTrained
     if config.vocabulary == "transfer":
         keys += filter(VOCABULARY_KEY.fullmatch, vars(stored))
     architecture = copy.deepcopy(architecture)
-    architecture.update({key: getattr(stored, key) for key in keys if hasattr(stored, key)})
+    update_config(architecture, {key: getattr(stored, key) for key in keys if hasattr(stored, key)})
     return architecture
 
 
@@ -89,7 +90,7 @@ def _configured(config: ModelConfig) -> PreTrainedConfig:
         with explained(f"find model.name '{config.name}', as a folder with a config.json or on the Hugging Face Hub"):
             place = config_place(config.name)
             stock = text_part(AutoConfig.from_pretrained(place, trust_remote_code=config.trust_remote_code))
-        stock.name_or_path = config.name
+        stock.name_or_path = lineage(config.name)[0]
     elif not config.type:
         raise UserError("No model is given. Set model.name to continue one, or model.type for a new one.")
     elif config.type not in CONFIG_MAPPING:
@@ -150,7 +151,9 @@ def _merged(old: Any, new: Any, place: str) -> Any:
         flat = [key for key, value in new.items() if not isinstance(value, dict | None)]
         if is_by_layer_type and flat:
             raise UserError(f"{place} is set for each of {', '.join(old)}. Write {place}.{min(old)}.{flat[0]}.")
-        return old | {key: _merged(old.get(key), value, f"{place}.{key}") for key, value in new.items()}
+        return _underived(old, new) | {
+            key: _merged(old.get(key), value, f"{place}.{key}") for key, value in new.items()
+        }
     if isinstance(new, str) and not isinstance(old, str | bool):
         for number in (float,) if isinstance(old, float) else (int, float):
             with suppress(ValueError):
@@ -176,6 +179,8 @@ def _check_trainable(architecture: PreTrainedConfig) -> None:
 
 def layer_configs(architecture: PreTrainedConfig) -> list[PreTrainedConfig]:
     """Return each layer's config. A setting that differs between layers cannot be read from the model's own."""
+    if isinstance(getattr(architecture, "encoder", None), PreTrainedConfig):  # T5Gemma's has no sizes of its own
+        return layer_configs(text_part(architecture.encoder))
     if getattr(architecture, "is_heterogeneous", False):
         return list(architecture.per_layer_config)
     return [architecture] * max(1, getattr(architecture, "num_hidden_layers", None) or 0)
@@ -192,13 +197,25 @@ def key_that_loads_code(settings: dict[str, Any]) -> str | None:
     return None
 
 
+def _underived(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not DERIVED_FROM.get(key, set()) & changes.keys()}
+
+
 def overridden(architecture: PreTrainedConfig, changes: dict[str, Any]) -> PreTrainedConfig:
     if not changes:
         return architecture
-    kept = {
-        key: value for key, value in architecture.to_dict().items() if not DERIVED_FROM.get(key, set()) & {*changes}
-    }
+    kept = _underived(architecture.to_dict(), changes)
     return type(architecture).from_dict(kept | {architecture.attribute_map.get(k, k): v for k, v in changes.items()})
+
+
+def update_config(architecture: PreTrainedConfig, changes: dict[str, Any]) -> None:
+    """Change a config in place, and the same settings in its parts, such as an encoder's and a decoder's."""
+    for name in architecture.sub_configs:
+        part = getattr(architecture, name, None)
+        if isinstance(part, PreTrainedConfig):
+            shared = {key for key in changes if key in vars(part) and vars(part)[key] == vars(architecture).get(key)}
+            update_config(part, {key: changes[key] for key in shared})
+    architecture.update(changes)
 
 
 def family_of(architecture: PreTrainedConfig, config: ModelConfig, named: str | None) -> Family:
@@ -253,7 +270,7 @@ def fit_to_corpus(
     if is_continued(config):
         if config.vocabulary == "transfer":
             first = first_position(skeleton(architecture, family, config))
-            architecture.update(vocabulary_settings(architecture, tokenizer, first))
+            update_config(architecture, vocabulary_settings(architecture, tokenizer, first))
         return
 
     ids = {role: role_id(tokenizer, role) for role in ("pad", "bos", "eos", "cls", "sep", "mask")}
@@ -262,7 +279,7 @@ def fit_to_corpus(
     def offer(key: str, value: int | None) -> None:
         if hasattr(architecture, key) and architecture.attribute_map.get(key, key) not in given:
             with explained(f"set {key} of {architecture.model_type} to the corpus's {value}"):
-                setattr(architecture, key, value)
+                update_config(architecture, {key: value})
 
     needed = max(tokenizer.get_vocab().values()) + 1
     if not hasattr(architecture, "vocab_size"):

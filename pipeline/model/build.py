@@ -10,7 +10,6 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from data_prep.common.errors import UserError
-from data_prep.common.notices import log
 from data_prep.common.user_code import blame, load_user_code, name_of
 from pipeline.batch import Tensors
 from pipeline.config import GivenModel, ModelConfig, Plugin
@@ -23,13 +22,16 @@ from pipeline.model.adapting.partial_training import (
     restrict_training,
 )
 from pipeline.model.adapting.positions import lengthen
+from pipeline.model.adapting.reshaping import restore_rounded_buffers
 from pipeline.model.adapting.transfer import take_vocabulary, transfer
-from pipeline.model.adapting.vocabulary import check_tokenizer, grow_embeddings, own_tokenizer
+from pipeline.model.adapting.vocabulary import check_tokenizer, follow_end_token, grow_embeddings, own_tokenizer
 from pipeline.model.architecture import auto_class, explained, is_continued
 from pipeline.model.fast.kernels import forget_hub_kernels
+from pipeline.model.fast.self_check import SelfCheck
 from pipeline.model.loading.adapter_folder import ADAPTER_CONFIG, is_adapter
 from pipeline.model.loading.adapter_loading import load_adapted
 from pipeline.model.loading.pretrained import Origin, load_pretrained, loading_options
+from pipeline.model.scorer import Scoring
 from pipeline.system.parameters import stock_name
 
 
@@ -45,6 +47,9 @@ class ModelSpec:
     """Whether the tokenizer came with the data, and so may not be the model's."""
     generation: GenerationConfig | None = None
     """In place of the model's own."""
+    has_legacy_rules: bool = False
+    """Whether the run goes on as release 0.1.0 began it: all weights of two dimensions decay, routing biases stand
+    still, and the loss has no term of the model's own but a balancing loss whose weight is in its config."""
 
     @property
     def is_stock(self) -> bool:
@@ -100,7 +105,7 @@ def _first_model(spec: ModelSpec) -> tuple[PreTrainedModel, Origin]:
     else:
         model = _new_model(spec)
     if config.lora.rank and not spec.is_continued:
-        log.warning("model.lora is for a trained model. The random weights of this new one stay as they are.")
+        raise UserError("model.lora is for a trained model, and would leave this new one's weights random. Drop it.")
 
     # Where only part of a continued model is trained, it matters which weights are new or changed.
     is_watched = spec.is_continued and is_restricted(config)
@@ -122,7 +127,10 @@ def _first_model(spec: ModelSpec) -> tuple[PreTrainedModel, Origin]:
 
 def _new_model(spec: ModelSpec) -> PreTrainedModel:
     if isinstance(spec.config, GivenModel):
-        return copy.deepcopy(spec.config.module).to("cpu", torch.float32)  # the caller's stays as it is
+        model = copy.deepcopy(spec.config.module).to("cpu", torch.float32)  # the caller's stays as it is
+        if not spec.has_legacy_rules:
+            restore_rounded_buffers(model)
+        return model
     architecture = copy.deepcopy(spec.architecture)  # the model keeps it, and a transform may change it
     with explained(f"build this {architecture.model_type} model"):
         model = auto_class(spec.family).from_config(architecture, **loading_options(spec.config))
@@ -151,6 +159,8 @@ def fit_inputs(
     with explained(f"fit the embeddings of this {kind} model to the tokenizer"):
         if config.vocabulary == "same":
             grow_embeddings(model, max(tokenizer.get_vocab().values()) + 1, added)
+            if may_be_foreign:
+                follow_end_token(model, tokenizer.eos_token_id, tokenizer.eos_token_id in added)
         elif may_be_foreign:
             transfer(model, own_tokenizer(config), tokenizer)
         else:
@@ -161,7 +171,7 @@ def fit_inputs(
 def _transformed(
     model: PreTrainedModel, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase
 ) -> tuple[PreTrainedModel, Origin]:
-    """Apply the generation settings and model.transform."""
+    """Apply the generation settings and model.transform, and note how the model is to be trained."""
     if spec.generation:
         model.generation_config = spec.generation
     origin = Origin(tokenizer, copy.deepcopy(model.config))
@@ -173,6 +183,12 @@ def _transformed(
         if not isinstance(model, PreTrainedModel):
             raise UserError(f"{name_of(plugin.name)} must return the transformers model, not {type(model).__name__}.")
     forget_hub_kernels(model)
+    for module in model.modules():  # as buffers, which no engine shards, routing biases can be balanced in place
+        for name in {"e_score_correction_bias", "expert_bias"} & module._parameters.keys():
+            module.register_buffer(name, module._parameters.pop(name).detach())
+    model.has_legacy_rules = spec.has_legacy_rules
+    is_asked = spec.family.is_language_model and not spec.has_legacy_rules
+    model.has_own_loss = is_asked and SelfCheck(model, Scoring(spec.family)).has_own_loss()
     return model, origin
 
 

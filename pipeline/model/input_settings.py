@@ -27,6 +27,14 @@ def role_id(tokenizer: PreTrainedTokenizerBase, role: str) -> int | None:
     return stand_in if own is None else own
 
 
+def vocabulary_sizes(architecture: PreTrainedConfig) -> dict[str, int]:
+    return {
+        key: size
+        for key, size in vars(architecture).items()
+        if VOCABULARY_KEY.fullmatch(key) and "size" in key and size
+    }
+
+
 def check_adaptable(config: ModelConfig, architecture: PreTrainedConfig, is_continued: bool) -> None:
     given = {architecture.attribute_map.get(key, key) for key in config.config}
     if config.vocabulary == "transfer":

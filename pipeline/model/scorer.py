@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
+from transformers import PreTrainedModel, masking_utils
 
 from data_prep.common.errors import UserError
 from pipeline.batch import NO_TARGET, Tensors
@@ -74,7 +74,7 @@ class Scorer(nn.Module):
         self.scoring = scoring
         self.speedups = speedups
         self.precision = precision
-        self.balancing_weight = balancing_weight(model.config) if scoring.family.is_language_model else 0.0
+        self.balancing_weight = balancing_weight(model) if scoring.family.is_language_model else 0.0
         self.takes_cache = "use_cache" in inspect.signature(model.forward).parameters
         self.softmax_pass = softmax_pass
         self.calls: list[Any] = []  # a function in, its result out: as arguments, ZeRO-3's hooks would pick them apart
@@ -120,6 +120,9 @@ class Scorer(nn.Module):
             return Score(loss, torch.zeros_like(rows), rows, logits)
 
         targets = (labels != NO_TARGET).sum()
+        if self.training and getattr(self.model, "has_own_loss", False):
+            output = self.model(**inputs, labels=batch["labels"] * (targets > 0))  # a mean of no targets would be NaN
+            return Score(output.loss * targets, (output.logits.argmax(dim=-1) == labels).sum(), targets, output.logits)
         if self.speedups.fast_head:
             positions = None
             if self.scoring.max_targets:  # sorting finds them with a fixed shape and without waiting for the device
@@ -182,10 +185,13 @@ def shifted(labels: Tensor) -> Tensor:
     return functional.pad(labels[:, 1:], (0, 1), value=NO_TARGET)
 
 
-def balancing_weight(architecture: PreTrainedConfig) -> float:
-    if getattr(architecture, "is_moe", True) is False:  # a dense model, whose config has the weight all the same
+def balancing_weight(model: PreTrainedModel) -> float:
+    """Return the weight of the experts' balancing loss. The model knows it, wherever its config has it."""
+    if getattr(model.config, "is_moe", True) is False:  # a dense model, whose config has the weight all the same
         return 0.0
-    return getattr(architecture, "router_aux_loss_coef", None) or getattr(architecture, "aux_loss_coef", None) or 0.0
+    owners = [model.config] if getattr(model, "has_legacy_rules", False) else [model.config, model]
+    weights = [getattr(owner, key, None) for owner in owners for key in ("router_aux_loss_coef", "aux_loss_coef")]
+    return next(filter(None, weights), 0.0)
 
 
 def row_losses(family: Family, logits: Tensor, labels: Tensor) -> Tensor:

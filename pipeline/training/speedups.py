@@ -116,7 +116,9 @@ def settle_speedups(
     def check_fast_head() -> str | None:
         if not has_head:
             return "the loss is not a language model's cross-entropy"
-        # The shrunken copy knows nothing of what the user's code has done to the model.
+        if getattr(model, "has_own_loss", False):
+            return "the model's loss has further terms, which need the logits"
+        # The toy knows nothing of what the user's code has done to the model.
         reason = None if task.model.is_stock else check_head(model, scoring.family)
         return reason or differs(Speedups(fast_head=True))
 

@@ -10,6 +10,8 @@ from pipeline.model.adapting.reshaping import reconfigure, resized_tensors, weig
 from pipeline.model.architecture import first_position
 from pipeline.model.input_settings import length_settings
 
+SINUSOIDAL = 0.9  # a table this near them was computed, whatever its config says, and may have trained since
+
 
 @torch.no_grad()
 def lengthen(model: PreTrainedModel, config: ModelConfig) -> None:
@@ -30,6 +32,8 @@ def lengthen(model: PreTrainedModel, config: ModelConfig) -> None:
             table.data = fresh
         elif hasattr(module, "create_weight"):  # sinusoids
             table.data = torch.cat([table, module.create_weight()[len(table) :]])
+        elif torch.cosine_similarity(table.flatten(), _sinusoids(table).flatten(), dim=0) > SINUSOIDAL:
+            table.data = torch.cat([table, _sinusoids(fresh)[len(table) :]])
         elif fresh.shape == (len(table) + added, *table.shape[1:]):
             table.data = torch.cat([table, table[-old:][torch.arange(added) % old]])
             how = "the new positions start as copies of the old"
@@ -37,3 +41,10 @@ def lengthen(model: PreTrainedModel, config: ModelConfig) -> None:
             raise UserError(f"model.positions cannot lengthen {name} of this {model.config.model_type} model. Drop it.")
     reconfigure(model, changes)
     log.info(f"The model is lengthened from {old:,} to {old + added:,} tokens: {how}.")
+
+
+def _sinusoids(like: torch.Tensor) -> torch.Tensor:
+    """Compute the positions of the original Transformer, as DistilBERT and XLM can have them."""
+    columns = torch.arange(like[0].numel(), dtype=torch.float64)
+    angles = torch.arange(len(like))[:, None] / 10000 ** (columns // 2 * 2 / len(columns))
+    return torch.where(columns % 2 == 0, angles.sin(), angles.cos()).float()

@@ -5,6 +5,7 @@ settings and one with the new, show which those are in any architecture.
 """
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,11 +13,14 @@ from accelerate import init_empty_weights
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from pipeline.model.architecture import update_config
+from pipeline.model.input_settings import vocabulary_sizes
+
 
 def weightless(model: PreTrainedModel, changes: dict[str, Any]) -> PreTrainedModel:
     """Build a model of the same class, with real buffers but no weights."""
     architecture = copy.deepcopy(model.config)
-    architecture.update(changes)
+    update_config(architecture, changes)
     architecture._attn_implementation = "eager"
     with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
         return type(model)(architecture)
@@ -33,6 +37,11 @@ def resized_tensors(model: PreTrainedModel, changes: dict[str, Any]) -> list[tup
     return list(found.values())
 
 
+def vocabulary_tables(model: PreTrainedModel) -> list[tuple[str, Tensor, int]]:
+    """Find the saved tensors that have an entry for each token, as `resized_tensors` does."""
+    return resized_tensors(model, {key: size + 1 for key, size in vocabulary_sizes(model.config).items()})
+
+
 def reconfigure(model: PreTrainedModel, changes: dict[str, Any]) -> None:
     """Apply the changes to all but the saved tensors, which the caller has given their new contents."""
     before, after = (dict(weightless(model, each).named_modules()) for each in ({}, changes))
@@ -46,4 +55,15 @@ def reconfigure(model: PreTrainedModel, changes: dict[str, Any]) -> None:
             buffer = getattr(after[name], key)
             if buffer is not None and not torch.equal(getattr(before[name], key), buffer):
                 setattr(module, key, buffer)
-    model.config.update(changes)
+    update_config(model.config, changes)
+
+
+def restore_rounded_buffers(model: PreTrainedModel) -> None:
+    """Compute anew the buffers that a cast to 16 bits has rounded, such as rotary frequencies."""
+    with suppress(Exception):  # a class of the user's may need more than a config
+        exact = dict(weightless(model, {}).named_buffers())
+        for name, buffer in model.named_buffers():
+            if name in exact and any(
+                torch.equal(exact[name].to(half), buffer) for half in (torch.bfloat16, torch.half)
+            ):
+                buffer.copy_(exact[name])

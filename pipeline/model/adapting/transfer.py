@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
-from pipeline.model.adapting.reshaping import reconfigure, resized_tensors, weightless
+from pipeline.model.adapting.reshaping import reconfigure, resized_tensors, vocabulary_tables, weightless
 from pipeline.model.adapting.spelling import Spelling, spelling_of
 from pipeline.model.architecture import first_position
 from pipeline.model.fast.self_check import unchanged
@@ -107,10 +107,10 @@ def transfer(model: PreTrainedModel, old: PreTrainedTokenizerBase, new: PreTrain
     # An ordinary text, so that what is compared does not hang on a special token's role.
     special = set(new.all_special_ids)
     probe = dict([pair for pair in sorted(matching.kept.items()) if pair[0] not in special][-12:])
-    before = _logits(model, list(probe.values()))
+    before = probe_logits(model, list(probe.values()))
     take_vocabulary(model, new, matching)
     if before is not None:
-        after = _logits(model, list(probe))
+        after = probe_logits(model, list(probe))
         if after is None or (after - before).norm() > 1e-3 * before.norm():
             raise UserError(
                 f"This {model.config.model_type} model depends on its token ids in ways that model.vocabulary=transfer "
@@ -128,9 +128,7 @@ def take_vocabulary(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, 
     changes = vocabulary_settings(model.config, tokenizer, first)
     if first:
         _move_positions(model, changes, first)
-    # Sizes that differ for certain, since the new vocabulary may be as large as the old.
-    larger = {key: getattr(model.config, key) + 1 for key in changes if "vocab_size" in key}
-    for _, table, axis in resized_tensors(model, larger):
+    for _, table, axis in vocabulary_tables(model):
         rows = table.movedim(axis, 0)
         if matching:
             rows = matching.rows_from(rows, is_trained=isinstance(table, nn.Parameter))
@@ -154,7 +152,7 @@ def _move_positions(model: PreTrainedModel, changes: dict[str, Any], first: int)
 
 
 @torch.no_grad()
-def _logits(model: PreTrainedModel, ids: list[int]) -> Tensor | None:
+def probe_logits(model: PreTrainedModel, ids: list[int]) -> Tensor | None:
     """Return the logits of these tokens in a text of them, or None if the model cannot run on the host."""
     names = ("input_ids", "decoder_input_ids") if model.config.is_encoder_decoder else ("input_ids",)
     with unchanged(model), suppress(Exception):  # whatever a kernel for GPUs raises
@@ -171,7 +169,7 @@ def _renumber(generation: GenerationConfig, matching: Matching, before: dict[str
         if old is None:
             continue
         role = key.removeprefix("forced_")
-        known = new_id
+        known: dict[int, Any] = new_id
         if isinstance(before.get(role), int) and after[role] is not None:
             known = new_id | {before[role]: after[role]}
         ids = [known[each] for each in (old if isinstance(old, list) else [old]) if each in known] or [after.get(role)]

@@ -1,8 +1,8 @@
 """Make sure that a corpus's ids mean to a loaded model what they meant to the tokenizer."""
 
 import copy
-from contextlib import nullcontext
 from functools import partial
+from operator import itemgetter
 
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
@@ -11,10 +11,13 @@ from data_prep.common.errors import UserError
 from data_prep.common.notices import log
 from data_prep.tokenizing.loading import has_vocabulary
 from pipeline.config import GivenModel, ModelConfig
+from pipeline.model.adapting.reshaping import reconfigure, vocabulary_tables
 from pipeline.model.adapting.spelling import spelling_of
 from pipeline.model.adapting.transfer import old_pieces
-from pipeline.model.fast.kernels import replaced
+from pipeline.model.architecture import update_config
+from pipeline.model.input_settings import vocabulary_sizes
 from pipeline.model.loading.adapter_folder import tokenizer_place
+from pipeline.model.loading.hub import TOKENIZER_FILES, fetch
 
 PROBE = "The Quick brown fox paid 1,984 euros\nat the café."
 
@@ -103,30 +106,48 @@ def _with_limits_of(own: PreTrainedTokenizerBase, corpus: PreTrainedTokenizerBas
 
 @torch.no_grad()
 def grow_embeddings(model: PreTrainedModel, needed_rows: int, added: dict[int, list[int]]) -> None:
-    """An added token starts as the mean of the pieces it replaces. Embeddings never shrink."""
-    rows = model.get_input_embeddings().weight.shape[0]
-    if needed_rows > rows:
-        # Resizing ties all that the config says is tied, and T5's says so even of a head with its own weights.
-        as_loaded = replaced(model, "tie_weights", partial(model.tie_weights, recompute_mapping=False))
-        with as_loaded if has_own_head(model) else nullcontext():
-            model.resize_token_embeddings(needed_rows, mean_resizing=False)
-        log.info(f"The embeddings grow from {rows} to {needed_rows} rows for the tokenizer's added tokens.")
-    head = model.get_output_embeddings()
-    for table in (model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None)):
-        if table is not None and (added or needed_rows > rows):
-            table[rows:] = table[:rows].mean(dim=0)
-            for number, pieces in added.items():
-                table[number] = table[pieces or slice(rows)].mean(dim=0)
+    """Give each added token the mean of the pieces that it replaces, in every table. Embeddings never shrink."""
+    size = model.config.vocab_size
+    if needed_rows <= size and not added:
+        return
+    for _, table, axis in vocabulary_tables(model):
+        old = table.movedim(axis, 0)
+        mean = partial(torch.mean, dim=0) if old.is_floating_point() else itemgetter(0)  # as of a token's experts
+        rows = torch.cat([old, mean(old).expand(max(0, needed_rows - min(size, len(old))), *old.shape[1:])])
+        for number, pieces in added.items():
+            rows[number] = mean(rows[pieces] if pieces else old)
+        table.data = rows.movedim(0, axis).contiguous()
+    reconfigure(model, {key: max(value, needed_rows) for key, value in vocabulary_sizes(model.config).items()})
+    if needed_rows > size:
+        log.info(f"The embeddings grow from {size} to {needed_rows} rows for the tokenizer's added tokens.")
+
+
+def follow_end_token(model: PreTrainedModel, end: int | None, is_added: bool) -> None:
+    """Make generation stop at the corpus's EOS too, which the model learns to end a text with."""
+    if end is None or not model.can_generate():
+        return
+    generation = model.generation_config
+    stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    if end not in stops:
+        generation.eos_token_id = [end, *(each for each in stops if each is not None)]
+    if is_added:
+        update_config(model.config, {"eos_token_id": end})
+        generation.forced_eos_token_id = generation.forced_eos_token_id and end
 
 
 def has_own_head(model: PreTrainedModel) -> bool:
     """Say if the output layer is apart from the embeddings, although the config ties them."""
     head = getattr(model.get_output_embeddings(), "weight", None)
-    is_tied = getattr(model.config, "tie_word_embeddings", False)
-    return is_tied and head is not None and head is not getattr(model.get_input_embeddings(), "weight", head)
+    if head is None or not getattr(model.config, "tie_word_embeddings", False):
+        return False
+    side = model.get_decoder() if model.config.is_encoder_decoder else model
+    embeddings = getattr(side.get_input_embeddings(), "weight", head)
+    return head is not embeddings and head.shape == embeddings.shape
 
 
 def _tokenizer_of(name: str, trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
+    for file in TOKENIZER_FILES:  # a Hub that fails is not a model without a tokenizer
+        fetch(name, file)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception:  # with no files, each tokenizer class fails in its own way

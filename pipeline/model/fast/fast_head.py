@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from pipeline.model.fast.fused_loss import FusedLoss, LogitTransform, softmax_pass
 
+LIBRARIES = ("torch.", "transformers.", "deepspeed.", "pipeline.")
 PLACEHOLDER = 3.0  # what the model gets for logits; not 0, so that a check can see what it then does to them
 
 
@@ -31,6 +32,19 @@ def late_bias(model: PreTrainedModel) -> Tensor | None:
     """Return the bias that BART and its kin add after the output layer, which has none."""
     bias = getattr(model, "final_logits_bias", None)
     return None if bias is None else bias[0]
+
+
+def has_users_hook(module: nn.Module, with_pre_hooks: bool = True) -> bool:
+    hooks = [*module._forward_hooks.values(), *(module._forward_pre_hooks.values() if with_pre_hooks else ())]
+    return not all(str(getattr(hook, "__module__", "")).startswith(LIBRARIES) for hook in hooks)
+
+
+@torch.compiler.disable
+def has_plain_head(model: PreTrainedModel) -> bool:
+    """Say if the output layer is a matrix product and no more: no adapter, wrapper or hook would be passed over."""
+    layer = model.get_output_embeddings()
+    is_linear = type(layer).forward is nn.Linear.forward and "forward" not in vars(layer)
+    return is_linear and not has_users_hook(layer, with_pre_hooks=False)
 
 
 def allow_selection(model: PreTrainedModel) -> None:

@@ -106,11 +106,12 @@ class FusedLoss(torch.autograd.Function):
             offsets = None if bias is None else pad(bias.detach().float(), (0, filler))
             for rows, row_labels in zip(hidden.to(dtype).chunk(chunks), labels.chunk(chunks), strict=True):
                 is_target = row_labels != NO_TARGET
-                index = row_labels.clamp(min=0)
+                index = row_labels * is_target
                 at_label = torch.arange(len(rows), device=rows.device), index
                 products = rows @ matrix.T
                 products[:, size:] = -torch.inf
-                label_logits = transform.logits(products[at_label], None if offsets is None else offsets[index])
+                at_labels = products[:, :size].gather(1, index[:, None])[:, 0]  # fails for a label that is no token
+                label_logits = transform.logits(at_labels, None if offsets is None else offsets[index])
                 gradient, largest, total = softmax(products, offsets, transform)
                 del products
                 log_total = (largest + total.log())[:, 0]
@@ -138,8 +139,13 @@ class FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, loss_gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("The fast head has no second derivatives, which create_graph=True asks for.")
         gradients = ctx.gradients
-        ctx.gradients = None  # let go, so that autograd can take them without a copy
+        if torch._C._autograd._get_current_graph_task_keep_graph():  # retain_graph: another pass needs them too
+            gradients = [None if each is None else each.clone() for each in gradients]
+        else:
+            ctx.gradients = None  # let go, so that autograd can take them without a copy
         factor = loss_gradient / ctx.scale
         return *(None if each is None else each.mul_(factor) for each in gradients), None, None, None, None
 

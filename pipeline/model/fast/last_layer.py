@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from pipeline.model.fast.fast_head import gathered
+from pipeline.model.fast.fast_head import gathered, has_users_hook
 from pipeline.system.parameters import transformer_blocks
-
-LIBRARIES = ("torch.", "transformers.", "deepspeed.", "pipeline.")
 
 
 class Gathering(nn.Linear):
@@ -81,9 +79,7 @@ def is_watched(model: PreTrainedModel) -> bool:
     """Say if the user's code has a hook on or after the last layer, which must see every position's true values."""
     trunk = model.base_model
     earlier = {module for part in (trunk.embeddings, *transformer_blocks(trunk)[:-1]) for module in part.modules()}
-    modules = (module for module in trunk.modules() if module not in earlier)
-    hooks = (hook for each in modules for hook in (*each._forward_hooks.values(), *each._forward_pre_hooks.values()))
-    return not all(str(getattr(hook, "__module__", "")).startswith(LIBRARIES) for hook in hooks)
+    return any(has_users_hook(module) for module in trunk.modules() if module not in earlier)
 
 
 @contextmanager

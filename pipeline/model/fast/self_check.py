@@ -5,10 +5,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from data_prep.common.errors import UserError, brief, lacks_memory
@@ -17,11 +19,11 @@ from pipeline.config.families import Family
 from pipeline.config.settled import Precision, Speedups
 from pipeline.model.architecture import first_position, overridden
 from pipeline.model.fast.attention import BLOCK, use_flex
-from pipeline.model.fast.fast_head import PLACEHOLDER, allow_selection, fused_head, late_bias
+from pipeline.model.fast.fast_head import PLACEHOLDER, allow_selection, fused_head, has_plain_head, late_bias
 from pipeline.model.fast.fused_loss import LogitTransform
 from pipeline.model.fast.kernels import without_hub_kernels
 from pipeline.model.fast.toy import LENGTH, VOCABULARY, small_settings
-from pipeline.model.scorer import NO_SPEEDUPS, Scorer, Scoring, try_compiler
+from pipeline.model.scorer import NO_SPEEDUPS, Scorer, Scoring, balancing_weight, shifted, try_compiler
 from pipeline.system.parameters import parameter_count
 
 Compute = Callable[[], Sequence[Tensor]]
@@ -38,6 +40,7 @@ HALF_WEIGHTS_TOLERANCE = 2e-2
 FLEX_TOLERANCE = {"fp32": 1e-2, "bf16": 5e-2, "fp16": 5e-2}  # a GPU multiplies fp32 in TF32
 # These settings decide which flex kernel is compiled, and whether one exists, so its toy keeps the real ones.
 KERNEL_SETTINGS = re.compile("head|rotary|drop|position|^(hidden_size|embedding_size|n_embd|d_model|dim)$")
+_toys: WeakKeyDictionary[PreTrainedModel, PreTrainedModel] = WeakKeyDictionary()  # one serves all checks of a model
 
 
 def compare(
@@ -216,6 +219,20 @@ class SelfCheck:
             return None
         return self._on_original(step, lambda *_: [])
 
+    def has_own_loss(self) -> bool:
+        """Say if the stock loss has other terms than the cross-entropy and the balancing loss, such as a z-loss."""
+        ids = _random_ids(LENGTH)
+        output = cache(lambda: self._toy.train()(input_ids=ids, labels=ids))
+
+        def plain(labels: Tensor) -> list[Tensor]:
+            balancing = balancing_weight(self._toy) * output().get("aux_loss", 0)
+            return [functional.cross_entropy(output().logits.flatten(0, 1).float(), labels.flatten()) + balancing]
+
+        # Some decoders leave the shift of the labels to their caller.
+        return all(
+            compare(lambda: [output().loss], partial(plain, each), 1e-5) == DIFFERS for each in (shifted(ids), ids)
+        )
+
     def _on_original(self, *ways: Callable[[PreTrainedModel, Tensor], list[Tensor]]) -> str | None:
         """Compare two ways to compute on the run's own model, and leave that as it was."""
         model = self.original
@@ -224,21 +241,22 @@ class SelfCheck:
         with unchanged(model):
             return compare(fast, stock, is_fatal=lambda error: isinstance(error, UserError) or lacks_memory(error))
 
-    @cached_property
+    @property
     def _toy(self) -> PreTrainedModel:
-        with _seeded(HOST), without_hub_kernels():
-            toy = type(self.original)._from_config(_shrunken(self.original.config))
-            # So that zero biases and unit norms cannot hide a difference. Not buffers: one may be the causal mask.
-            for tensor in (*toy.parameters(), late_bias(toy)):
-                if tensor is not None:
-                    tensor.detach().add_(torch.randn_like(tensor), alpha=0.1)
-        return toy
+        if self.original not in _toys:
+            with _seeded(HOST), without_hub_kernels():
+                toy = type(self.original)._from_config(_shrunken(self.original.config))
+                # So that zero biases and unit norms cannot hide a difference. Not buffers: one may be the causal mask.
+                for tensor in (*toy.parameters(), late_bias(toy)):
+                    if tensor is not None:
+                        tensor.detach().add_(torch.randn_like(tensor), alpha=0.1)
+            _toys[self.original] = toy
+        return _toys[self.original]
 
 
 def check_head(model: PreTrainedModel, family: Family) -> str | None:
     """Return why the fast head cannot serve this very object, which the user's code may have changed in any way."""
-    layer = model.get_output_embeddings()
-    if type(layer).forward is not torch.nn.Linear.forward or "forward" in vars(layer) or layer._forward_hooks:
+    if not has_plain_head(model):
         return "its output layer is not a plain linear one"
     batch = sample_batch(model)
     scorer = Scorer(model, Scoring(family))

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from data_prep.common.errors import UserError
 from pipeline.batch import NO_TARGET
 from pipeline.model.architecture import family_of_object
-from pipeline.model.fast.fast_head import HeadPass, fused_head
+from pipeline.model.fast.fast_head import HeadPass, fused_head, has_plain_head
 from pipeline.model.fast.self_check import DIFFERS, check_head, compare_losses, sample_batch
 from pipeline.model.scorer import balancing_weight, shifted
 
@@ -52,12 +52,17 @@ def _install(model: PreTrainedModel) -> str | None:
     model._fast_family = family
     # Trainer passes the step's target count. Some stock models divide by it, and others ignore it.
     model._divides_by_items = compare_losses(model, partial(stock, num_items_in_batch=1), stock) == DIFFERS
-    reason = compare_losses(model, partial(loss, _fast_class(stock_class)), stock)
+    model._stock_options = {"logits_to_keep", "ignore_index"}  # a call with one of these is stock
+    fast = partial(loss, _fast_class(stock_class))
+    reason = compare_losses(model, fast, stock)
     if not reason:
+        has_routers = any("router" in key for key in (*vars(model), *vars(model.config)))
+        if has_routers and compare_losses(model, *(partial(way, output_router_logits=True) for way in (fast, stock))):
+            model._stock_options.add("output_router_logits")
         model.__class__ = _fast_class(stock_class)
         return None
     model.__class__ = stock_class
-    del model._fast_family, model._divides_by_items
+    del model._fast_family, model._divides_by_items, model._stock_options
     return "its loss is not the plain cross-entropy of its logits" if reason == DIFFERS else reason
 
 
@@ -68,7 +73,7 @@ def _fast_class(stock_class: Any) -> type:
     @wraps(stock_class.forward)  # Trainer reads the signature
     def forward(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         wants_tuple = not (self.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"])
-        if not self.training or kwargs.get("labels") is None or wants_tuple or "logits_to_keep" in kwargs:
+        if not self.training or kwargs.get("labels") is None or wants_tuple or kwargs.keys() & self._stock_options:
             return stock_class.forward(self, *args, **kwargs)
         return _fast_forward(self, stock_class.forward, args, kwargs)
 
@@ -86,6 +91,8 @@ def _new_fast_model(stock_class: type) -> object:
 
 @torch.compiler.disable(recursive=False)  # the stock forward pass within is compiled, if the user has asked for that
 def _fast_forward(model: PreTrainedModel, stock_forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not has_plain_head(model):  # as after peft has put an adapter on it
+        return stock_forward(model, *args, **kwargs)
     head, divisor, undo = _begin(model, kwargs)
     try:
         output = stock_forward(model, *args, **kwargs)
@@ -127,5 +134,5 @@ def _end(undo: ExitStack) -> None:
 @torch.compiler.disable
 def _with_loss(model: PreTrainedModel, output: Any, loss: Tensor) -> Any:
     if getattr(output, "aux_loss", None) is not None:
-        loss = loss + balancing_weight(model.config) * output.aux_loss
+        loss = loss + balancing_weight(model) * output.aux_loss
     return type(output)(loss=loss, **{name: value for name, value in output.items() if name != "logits"})

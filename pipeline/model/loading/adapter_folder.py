@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from data_prep.common.errors import UserError
+from pipeline.model.loading.hub import snapshot, split_revision
 
 ADAPTER_CONFIG = "adapter_config.json"
 # Under the name config.json, transformers would look for the whole model in the adapter's folder.
@@ -25,7 +26,7 @@ def is_adapter(name: str | None) -> bool:
     return bool(name) and Path(str(name), ADAPTER_CONFIG).is_file()
 
 
-def lineage(name: str) -> list[str]:
+def base_names(name: str) -> list[str]:
     """Return `name`, then the base of each adapter. The last is a whole model."""
     names = [name]
     while is_adapter(names[-1]):
@@ -34,6 +35,11 @@ def lineage(name: str) -> list[str]:
             raise UserError(f"The adapter in {base} is its own base. Set base_model_name_or_path in {ADAPTER_CONFIG}.")
         names.append(base)
     return names
+
+
+def lineage(name: str) -> list[str]:
+    """Return `base_names` as transformers takes them: a pinned model by its folder in the cache."""
+    return [snapshot(each) if split_revision(each)[1] else each for each in base_names(name)]
 
 
 def config_place(name: str) -> str:
@@ -67,4 +73,6 @@ def _base_of(folder: Path) -> str:
         raise UserError(f"{file} names no base model. Set its base_model_name_or_path, or give the merged model.")
     if base.startswith(("/", ".")) and not Path(base).is_dir():
         raise UserError(f"The adapter's base model, {base}, is not there. Set base_model_name_or_path in {file}.")
+    if settings.get("revision") and not Path(base).is_dir():
+        return f"{base}@{settings['revision']}"
     return base

@@ -14,8 +14,15 @@ from pipeline.batch import Tensors
 from pipeline.config import ModelConfig
 from pipeline.config.families import Family
 from pipeline.model.architecture import as_stored, explained, skeleton, text_part
-from pipeline.model.loading.adapter_folder import ADAPTER_PREFIX, TASK_CLASSES, config_place, is_adapter, lineage
-from pipeline.model.loading.pretrained import check_new_tensors, load_with_report, untrained_tensors, weight_files
+from pipeline.model.loading.adapter_folder import (
+    ADAPTER_PREFIX,
+    MERGED_CONFIG,
+    TASK_CLASSES,
+    base_names,
+    config_place,
+    is_adapter,
+)
+from pipeline.model.loading.pretrained import check_new_tensors, fetch_model, load_with_report, untrained_tensors
 from pipeline.system.notices import require_extra
 from pipeline.system.parameters import shared_weights, stock_name
 
@@ -32,19 +39,19 @@ def load_adapted(
     architecture = as_stored(architecture, config)
     with explained(f"merge the adapter in {name} into its base"):
         weights = _merged_weights(name, config, family)
+        stored = architecture  # peft records no classes, but an adapter that was exported here does
+        if Path(name, MERGED_CONFIG).is_file():
+            stored = AutoConfig.from_pretrained(config_place(name), trust_remote_code=config.trust_remote_code)
         model, report = load_with_report(type(skeleton(architecture, family, config)), weights, architecture, config)
-    log.info(f"The adapter in {name} is merged into '{lineage(name)[1]}'.")
-    new = check_new_tensors(model, report, config, family)
+    log.info(f"The adapter in {name} is merged into '{base_names(name)[1]}'.")
+    new = check_new_tensors(model, report, stored, config, family)
     return model, untrained_tensors(model, report, config, family), new
 
 
 def _merged_weights(name: str, config: ModelConfig, family: Family) -> Tensors:
     """Return what the merged model's file would hold: with the head that the adapter was made for, not the run's."""
     if not is_adapter(name):
-        files = weight_files(name)
-        if not files:
-            raise UserError(f"The adapter's base, '{name}', has no weights for torch.")
-        return {key: tensor for file in files for key, tensor in load_state_dict(file).items()}
+        return {key: tensor for file in fetch_model(name) for key, tensor in load_state_dict(file).items()}
     import peft
 
     if not any(Path(name, file).is_file() for file in ADAPTER_WEIGHTS):  # peft would ask the Hub
@@ -63,7 +70,7 @@ def _merged_weights(name: str, config: ModelConfig, family: Family) -> Tensors:
         maker = getattr(transformers, TASK_CLASSES.get(settings.task_type, family.auto_class))
         with torch.device("meta"):
             model_class = type(maker.from_config(architecture, trust_remote_code=config.trust_remote_code))
-    base = _merged_weights(lineage(name)[1], config, family)
+    base = _merged_weights(base_names(name)[1], config, family)
     model, report = load_with_report(model_class, base, architecture, config)
 
     wrapped = peft.PeftModel(model, settings)

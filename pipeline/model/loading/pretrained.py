@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,6 @@ import yaml
 from safetensors import safe_open
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import cached_file
 
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
@@ -23,7 +22,9 @@ from pipeline.config import ModelConfig
 from pipeline.config.families import Family
 from pipeline.model.architecture import as_stored, auto_class, explained, skeleton, text_part
 from pipeline.model.fast.kernels import replaced
-from pipeline.model.loading.adapter_folder import lineage
+from pipeline.model.loading.adapter_folder import base_names, lineage
+from pipeline.model.loading.hub import fetch, sentence_files, snapshot
+from pipeline.system.parameters import transformer_blocks
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -31,8 +32,12 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
-MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
+# DeBERTa's published checkpoints have the head that its default class has, under other names.
+DEBERTA_HEAD = {
+    r"lm_predictions\.lm_head\.bias": "cls.predictions.bias",
+    r"lm_predictions\.lm_head\.dense": "cls.predictions.transform.dense",
+    r"lm_predictions\.lm_head\.LayerNorm": "cls.predictions.transform.LayerNorm",
+}
 INHERITED_METADATA = ("license", "license_name", "license_link", "language")
 
 
@@ -73,6 +78,9 @@ def load_with_report(
         options["state_dict"] = dict(source)
     with replaced(PreTrainedModel, "_adjust_missing_and_unexpected_keys", lambda *_: None):
         model, info = model_class.from_pretrained(name, config=architecture, **options)
+        has_unused_head = "lm_predictions.lm_head.dense.weight" in info["unexpected_keys"]
+        if has_unused_head and "cls.predictions.transform.dense.weight" in info["missing_keys"]:
+            model, info = model_class.from_pretrained(name, config=architecture, key_mapping=DEBERTA_HEAD, **options)
     mismatched = {key for key, *_ in info["mismatched_keys"]}
     return model, Report(set(info["missing_keys"]), mismatched, set(info["unexpected_keys"]))
 
@@ -81,15 +89,19 @@ def load_pretrained(
     config: ModelConfig, architecture: PreTrainedConfig, family: Family
 ) -> tuple[PreTrainedModel, Tensors, set[str]]:
     """Return the model, the tensors that only its export needs, and the names of those that start random."""
-    name = str(config.name)
+    name = lineage(str(config.name))[0]
     architecture = as_stored(architecture, config)
-    with explained(f"load the weights of '{name}'"):
+    if name != config.name:  # a pinned model's folder has no weights until now
+        fetch_model(str(config.name))
+    if family.shifts_labels or family.is_encoder_decoder:  # if the Hub fails, transformers would go on without it
+        fetch(name, "generation_config.json")
+    with explained(f"load the weights of '{config.name}'"):
         whole = AutoConfig.from_pretrained(name, trust_remote_code=config.trust_remote_code)
         if text_part(whole) is whole:
             model, report = load_with_report(auto_class(family), name, architecture, config)
         else:
             model, report = _load_text_part(config, whole, skeleton(architecture, family, config))
-    new = check_new_tensors(model, report, config, family)
+    new = check_new_tensors(model, report, whole, config, family)
     return model, untrained_tensors(model, report, config, family), new
 
 
@@ -99,7 +111,7 @@ def _load_text_part(
     """Load a text model through its multimodal class, which alone knows where its tensors are stored."""
     name = str(config.name)
     whole_class = getattr(transformers, (architecture.architectures or [""])[0], transformers.AutoModelForMultimodalLM)
-    whole, report = load_with_report(whole_class, name, architecture, config)
+    whole, report = load_with_report(whole_class, lineage(name)[0], architecture, config)
     tensors = whole.state_dict(keep_vars=True)
     weights = whole.get_decoder().base_model.state_dict(prefix=f"{text.base_model_prefix}.", keep_vars=True)
     for place, module in text.named_modules():
@@ -124,8 +136,10 @@ def _load_text_part(
     return model, report
 
 
-def check_new_tensors(model: PreTrainedModel, report: Report, config: ModelConfig, family: Family) -> set[str]:
-    """Name the parameters that start random, and refuse if that is the model itself."""
+def check_new_tensors(
+    model: PreTrainedModel, report: Report, stored: PreTrainedConfig, config: ModelConfig, family: Family
+) -> set[str]:
+    """Name the parameters that start random, and refuse if they belong to the body. `stored` is the saved config."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     in_base = set(model.base_model.parameters())
     if model.base_model is model and model.get_output_embeddings() is not None:  # as T5 is
@@ -138,9 +152,18 @@ def check_new_tensors(model: PreTrainedModel, report: Report, config: ModelConfi
             "Drop that override, or set model.from_scratch=true."
         )
     new = {key for key in report.missing | report.mismatched if key in parameters and parameters[key].numel()}
+    if not family.is_language_model and not _has_same_classes(stored, model.config):
+        *_, (place, layer) = (pair for pair in model.named_modules() if isinstance(pair[1], torch.nn.Linear))
+        if f"{place}.weight" not in new and layer.out_features == model.config.num_labels:
+            layer.weight.data.normal_(std=getattr(model.config, "initializer_range", 0.02))
+            if layer.bias is not None:
+                layer.bias.data.zero_()
+            new |= {key for key, _ in layer.named_parameters(place)}
     has_new_embeddings = any(parameters[key] is getattr(model.get_input_embeddings(), "weight", None) for key in new)
     most = 0.9 if config.config else 0.5  # an override may add layers
-    if has_new_embeddings or len(new & body) > most * len(body):
+    in_layers = {each for block in transformer_blocks(model.base_model) for each in block.parameters() if each.ndim > 1}
+    has_gaps = not config.config and any(parameters[key] in in_layers for key in new & body)
+    if has_new_embeddings or has_gaps or len(new & body) > most * len(body):
         wanted = next(key for key in parameters if key in new)
         likeliest = sorted(report.unexpected, key=lambda key: (not key.endswith(wanted.partition(".")[2]), key))
         instead = f", and has {likeliest[0]}" if likeliest else ""
@@ -155,6 +178,14 @@ def check_new_tensors(model: PreTrainedModel, report: Report, config: ModelConfi
     elif new:
         log.info(f"These start untrained: {listed(new)}.")
     return new
+
+
+def _has_same_classes(stored: PreTrainedConfig, wanted: PreTrainedConfig) -> bool:
+    """Say if a saved head's rows stand for these classes. One that was saved without names has LABEL_0 for 0."""
+    old, new = (
+        {n: str(name).lower().removeprefix("label_") for n, name in each.id2label.items()} for each in (stored, wanted)
+    )
+    return old == new or len(new) == 1
 
 
 def untrained_tensors(model: PreTrainedModel, report: Report, config: ModelConfig, family: Family) -> Tensors:
@@ -211,36 +242,43 @@ def listed(names: Iterable[str]) -> str:
 
 def weight_files(name: str) -> list[str]:
     """Return the files that from_pretrained would choose, and no other format's. A Hub model's are fetched."""
-    name = lineage(name)[-1]
-    for file in WEIGHT_FILES:
-        with explained(f"fetch {file} of '{name}'"):
-            found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-            if found and file.endswith(".json"):
-                shards = json.loads(Path(found).read_bytes())["weight_map"].values()
-                return [cached_file(name, shard) for shard in sorted({*shards})]
-            if found:
-                return [found]
-    return []
+    name = base_names(name)[-1]
+    found = next(filter(None, (fetch(name, file) for file in WEIGHT_FILES)), None)
+    if not found or found.suffix != ".json":
+        return [str(found)] if found else []
+    with explained(f"read {found.name} of '{name}'"):
+        shards = {shard: fetch(name, shard) for shard in sorted(json.loads(found.read_bytes())["weight_map"].values())}
+    for shard, path in shards.items():
+        if not path:
+            raise UserError(f"'{name}' lacks {shard}, which its {found.name} names.")
+    return [str(path) for path in shards.values()]
+
+
+def fetch_model(name: str) -> list[str]:
+    """Fetch all that a run and its export read of a model, so that they need no network. Return its weight files."""
+    base = base_names(name)[-1]
+    if not Path(base).is_dir():
+        snapshot(base)
+    files = weight_files(name)
+    if not files:
+        raise UserError(
+            f"'{base}' has no weights for torch. Choose another model.name, or set model.from_scratch=true."
+        )
+    return files
 
 
 def companion_files(name: str) -> dict[str, bytes]:
     """Read the files that make the model a sentence-transformers one, by path."""
-    modules = _read(name, "modules.json")
-    if not modules:
-        return {}
-    with explained(f"read modules.json of '{name}'"):
-        folders = [PurePosixPath(module["path"]) for module in json.loads(modules)]
-    inside = [folder for folder in folders if folder.parts and not folder.is_absolute() and ".." not in folder.parts]
-    paths = [*SENTENCE_FILES, *(str(folder / file) for folder in inside for file in MODULE_FILES)]
-    contents = {path: _read(name, path) for path in paths}
-    files = {path: content for path, content in contents.items() if content}
-    log.info(f"Carried to the export as they are: {', '.join(files)}.")
+    files = {path: file.read_bytes() for path, file in sentence_files(name).items()}
+    if files:
+        log.info(f"Carried to the export as they are: {', '.join(files)}.")
     return files
 
 
 def card_metadata(name: str) -> dict[str, Any]:
     """Read the licence and language, where the model's card states them."""
-    text = (_read(name, "README.md") or b"").decode("utf-8-sig", errors="replace")
+    card = fetch(name, "README.md")
+    text = card.read_text("utf-8-sig", errors="replace") if card else ""
     header = re.match(r"\s*---\r?\n(.*?)\n---", text, re.DOTALL)
     try:
         stated = header and yaml.load(header[1], yaml.BaseLoader)  # all text, or Norwegian's `no` would be False
@@ -248,11 +286,3 @@ def card_metadata(name: str) -> dict[str, Any]:
         return {}
     entries = {key: stated.get(key) for key in INHERITED_METADATA} if isinstance(stated, dict) else {}
     return {key: value for key, value in entries.items() if value and all(isinstance(each, str) for each in value)}
-
-
-def _read(name: str, file: str) -> bytes | None:
-    try:
-        path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-    except (OSError, ValueError):  # out of reach, and not in the cache
-        return None
-    return Path(path).read_bytes() if path else None

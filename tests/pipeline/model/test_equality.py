@@ -15,7 +15,7 @@ from pipeline.model.fast import fused_loss
 from pipeline.model.fast.self_check import SelfCheck
 from pipeline.model.scorer import Scorer, Scoring
 from tests.helpers import CORPUS, MODELS, column, run, weights
-from tests.pipeline.model.adapting import FAMILY, stock
+from tests.pipeline.model.adapting import FAMILY, SHAPES, built, stock
 
 BLOCKS = BlockDataset(CORPUS, block_size=32)
 FAST = Speedups(fast_head=True)
@@ -59,12 +59,12 @@ class Watch:
         return [{name: torch.cat([each[name] for each in part]) for name in part[0]} for part in parts]
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [*MODELS, "dbrx"])
 def test_loss_and_gradients_equal_the_stock_models_and_the_check_says_so(monkeypatch, kind):
     monkeypatch.setitem(fused_loss.CHUNK_BYTES, "cpu", 2 * 7000)
     batch = batch_for(kind)
     model = stock(kind).train()
-    expected = model(**batch, **{"output_router_logits": True} if kind == "mixtral" else {}).loss
+    expected = model(**batch, **{"output_router_logits": True} if kind in ("mixtral", "dbrx") else {}).loss
     expected.backward()
     for speedups in (FAST, Speedups(fast_head=True, gradient_checkpointing=True)):
         scorer = scorer_of(kind, speedups)
@@ -73,6 +73,26 @@ def test_loss_and_gradients_equal_the_stock_models_and_the_check_says_so(monkeyp
         torch.testing.assert_close(score.loss_sum / score.targets, expected, atol=1e-5, rtol=0)
         torch.testing.assert_close(gradients(scorer.model), gradients(model), atol=1e-5, rtol=1e-5)
     assert SelfCheck(model, scorer.scoring).speedups(speedups) is None
+
+
+def test_a_model_with_a_z_loss_is_trained_on_its_own_loss_without_the_fast_head(tmp_path, capsys):
+    watch = Watch()
+    run(tmp_path, "bamba", model__config=SHAPES["bamba"], hooks=[watch], train__steps=1, optim__clip=0)
+    assert "train.fast_head is off: the model's loss has further terms" in capsys.readouterr().err
+    (batch,) = watch.steps(1)
+    expected = watch.start(**batch).loss
+    expected.backward()
+    assert column(tmp_path) == pytest.approx([expected.item()], abs=1e-5)
+    torch.testing.assert_close(watch.applied[0], gradients(watch.start), atol=1e-6, rtol=1e-4)
+    filler = batch | {"labels": torch.full_like(batch["labels"], -100)}
+    assert Scorer(watch.start, Scoring(FAMILIES["causal"]))(**filler).loss_sum == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("bamba", {"z_loss_coefficient": 0.0}), ("mixtral", {"output_router_logits": True})]
+)
+def test_a_plain_or_a_balancing_loss_is_not_taken_for_one_of_the_models_own(kind, changes):
+    assert not built(type=kind, config=SHAPES[kind] | changes)[0].has_own_loss
 
 
 def test_unequal_target_counts_and_a_micro_batch_without_targets_change_nothing(tmp_path):

@@ -263,6 +263,11 @@ def test_what_would_do_nothing_is_refused(freeze, lora, message):
         restrict_training(model, ModelConfig(freeze=freeze, lora=LoraConfig(**lora)))
 
 
+def test_lora_on_a_new_model_is_refused():
+    with pytest.raises(UserError, match=r"model\.lora is for a trained model"):
+        adapting.built(type="bert", config=adapting.SHAPES["bert"], lora=LoraConfig(rank=2))
+
+
 def test_adapters_are_counted_without_weights():
     with torch.device("meta"):
         model = tf.GPT2LMHeadModel(tf.GPT2Config())

@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 
+import peft
 import pytest
 import torch
 import transformers
@@ -12,6 +13,7 @@ from transformers import AutoConfig, DataCollatorForLanguageModeling, Trainer, T
 
 from blocktrain import BlockDataset, Collator, UserError, make_optimizer, speed_up
 from tests.helpers import CORPUS, MODELS
+from tests.pipeline.model import adapting
 
 BLOCKS = BlockDataset(CORPUS, block_size=32)
 FAMILIES = dict.fromkeys(["bert", "roberta", "distilbert", "modernbert"], "mlm") | {"t5": "span"}
@@ -46,6 +48,37 @@ def test_training_gives_the_stock_loss_and_gradients_without_logits(name):
         torch.testing.assert_close(ours.loss, theirs.loss)
         (ours.loss + theirs.loss).backward()
     torch.testing.assert_close(*({n: p.grad for n, p in model.named_parameters()} for model in (given, stock)))
+
+
+def with_adapted_head(model):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False))
+
+
+def with_hook_on_head(model):
+    model.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "then", "options"),
+    [
+        ("llama", with_adapted_head, {}),
+        ("llama", with_hook_on_head, {}),
+        ("llama", None, {"ignore_index": int(BLOCKS[0]["input_ids"][5])}),
+        ("dbrx", None, {"output_router_logits": True}),
+    ],
+)
+def test_what_is_added_later_or_asked_for_in_a_call_counts_as_in_the_stock_model(kind, then, options):
+    results = []
+    ids = batch_for("llama")["input_ids"]
+    for model in (adapting.stock(kind), speed_up(adapting.stock(kind))):
+        torch.manual_seed(0)
+        model = (then(model) if then else model).train()
+        loss = model(input_ids=ids, labels=ids, **options).loss
+        loss.backward(retain_graph=True)
+        loss.backward()
+        results.append([loss, *(each.grad for each in model.parameters() if each.requires_grad)])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
 def test_everything_else_is_stock(tmp_path):

@@ -11,7 +11,7 @@ from data_prep import UserError
 from pipeline.config import ModelConfig
 from pipeline.model.architecture import load_architecture
 from tests.helpers import column, run
-from tests.pipeline.model.adapting import TEXTS, TOKENIZER, built, continuing, logits, stock
+from tests.pipeline.model.adapting import SHAPES, TEXTS, TOKENIZER, built, continuing, logits, stock
 
 IDS = torch.tensor([TOKENIZER.encode(" ".join(TEXTS[:20]))[:1024]])
 STILL = {"optim__lr": 0, "train__steps": 1, "train__batch_size": 2}
@@ -33,6 +33,21 @@ def test_learned_positions_give_exactly_the_old_logits_on_the_old_length(tmp_pat
     assert origin.tokenizer.model_max_length == 80
     tables = [each for name, each in after.named_parameters() if "position" in name or "wpe" in name]
     assert tables and all(torch.equal(table[-48:], table[-80:-48].repeat(2, 1)[:48]) for table in tables)
+
+
+@pytest.mark.parametrize(("kind", "key"), [("distilbert", "sinusoidal_pos_embds"), ("xlm", "sinusoidal_embeddings")])
+def test_sinusoids_are_computed_further_and_a_learned_table_is_copied_whatever_its_config_says(tmp_path, kind, key):
+    def table(model):
+        return next(each for name, each in model.named_parameters() if "position_embeddings" in name)
+
+    learned = stock(kind, tmp_path, **{key: True})
+    table(learned).data.normal_()
+    short, long = (
+        built(type=kind, config=SHAPES[kind] | {key: True}, objective="mlm", positions=n)[0] for n in (32, 64)
+    )
+    for model, expected in ((short, table(long)), (learned, table(learned).repeat(2, 1))):
+        model.save_pretrained(tmp_path)
+        torch.testing.assert_close(table(built(tmp_path, objective="mlm", positions=64)[0]), expected)
 
 
 def test_roberta_trains_at_1024_and_its_export_takes_as_many(tmp_path):

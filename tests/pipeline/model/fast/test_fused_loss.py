@@ -62,3 +62,18 @@ def test_an_odd_vocabulary_is_aligned_and_the_filler_gets_no_probability(monkeyp
     expected = torch.nn.functional.cross_entropy(transform.logits(hidden @ weight.T, bias), labels, reduction="sum")
     assert widths == {width}
     torch.testing.assert_close(*((each, torch.autograd.grad(each, inputs)) for each in (loss, expected)))
+
+
+@pytest.mark.parametrize("label", [-1, -101, 67, 127])
+def test_a_label_that_is_no_token_is_an_error_even_within_the_filler(label):
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        FusedLoss.apply(
+            torch.ones(1, 4), torch.ones(67, 4), None, torch.tensor([label]), softmax_pass, LogitTransform(), True
+        )
+
+
+def test_second_derivatives_are_refused_rather_than_left_out():
+    hidden = torch.ones(1, 4, requires_grad=True)
+    loss, _ = FusedLoss.apply(hidden, torch.ones(9, 4), None, torch.tensor([1]), softmax_pass, LogitTransform(), True)
+    with pytest.raises(NotImplementedError, match="create_graph"):
+        torch.autograd.grad(loss, hidden, create_graph=True)
