@@ -14,6 +14,7 @@ from pipeline.config import GivenModel
 from pipeline.model.adapting.partial_training import task_head
 from pipeline.model.build import ModelSpec
 from pipeline.model.loading.adapter_folder import ADAPTER_CONFIG, ADAPTER_PREFIX, MERGED_CONFIG, TASK_CLASSES
+from pipeline.model.loading.hub import split_revision
 from pipeline.system.parameters import shared_weights, stock_name
 
 ADAPTER = "adapter"
@@ -22,11 +23,13 @@ ADAPTER = "adapter"
 def describe_adapter(model: PreTrainedModel, spec: ModelSpec, differing: set[str]) -> dict[str, Any]:
     """What checkpoints record, so that an export needs neither peft nor the base model."""
     base = spec.config.name if spec.is_continued and not isinstance(spec.config, GivenModel) else None
+    base, revision = split_revision(base) if base else (None, None)
     tasks = {name: task for task, name in TASK_CLASSES.items()}
     settings = model.peft_config["default"].to_dict()
     settings |= {
         "target_modules": sorted(settings["target_modules"]),
         "base_model_name_or_path": str(Path(base).resolve()) if base and Path(base).is_dir() else base,
+        "revision": revision,
         "task_type": tasks.get(spec.family.auto_class),
         "auto_mapping": {"base_model_class": type(model).__name__, "parent_library": type(model).__module__},
         "inference_mode": True,

@@ -2,22 +2,19 @@
 
 import io
 import json
+import re
 import shutil
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import (
-    AutoConfig,
-    AutoTokenizer,
-    GenerationConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from data_prep.common import durable
 from data_prep.common.errors import UserError
@@ -25,13 +22,9 @@ from data_prep.common.notices import log
 from pipeline.batch import Tensors
 from pipeline.config import GivenModel, LoraConfig, ModelConfig
 from pipeline.config.families import FAMILIES, Family
+from pipeline.model.adapting.transfer import probe_logits
 from pipeline.model.adapting.vocabulary import has_own_head
-from pipeline.model.architecture import (
-    auto_class,
-    explained,
-    key_that_loads_code,
-    load_architecture,
-)
+from pipeline.model.architecture import auto_class, explained, key_that_loads_code, load_architecture
 from pipeline.model.build import ModelSpec, build_model, stock_model
 from pipeline.model.fast.kernels import without_hub_kernels
 from pipeline.runs.adapter import ADAPTER, write_adapter
@@ -39,6 +32,7 @@ from pipeline.runs.card import model_card
 from pipeline.runs.checkpoint import COMPANIONS, GENERATION_CONFIG, UNTRANSFORMED_CONFIG, Checkpoint
 from pipeline.runs.weights import ExportedWeights
 from pipeline.system.hardware import DTYPES
+from pipeline.system.parameters import shared_weights
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -48,7 +42,8 @@ def base_architecture(folder: Path, config: ModelConfig) -> PreTrainedConfig:
     if isinstance(config, GivenModel):
         return load_architecture(config)
     architecture = _architecture(folder, config)
-    if not (file := folder / UNTRANSFORMED_CONFIG).exists():
+    file = folder / UNTRANSFORMED_CONFIG
+    if not file.exists():
         return architecture
     return type(architecture).from_dict(_harmless_settings(file), name_or_path=str(folder))
 
@@ -78,7 +73,8 @@ def export(
 ) -> None:
     """With `earlier` checkpoints of the same run, the weights are the mean of them all."""
     checkpoints = [*earlier, checkpoint]
-    source = ExportedWeights(checkpoints, dtype)
+    exact = set() if dtype == "fp32" else _kept_in_fp32(checkpoint, dtype, trust_remote_code)
+    source = ExportedWeights(checkpoints, dtype, exact)
     weights = source.model()
     carried = source.carried()
     files = checkpoint.constant_files()
@@ -92,12 +88,16 @@ def export(
         else:
             family = FAMILIES[checkpoint.state.family]
             model = exported_model(checkpoint.path, family, weights, trust_remote_code)
-            model.to(DTYPES[dtype]).save_pretrained(draft, state_dict=carried | model.state_dict())
-            _declare_own_head(model, draft)
+            others = {name: each for name, each in carried.items() if name not in weights}
+            _save_stock(model, DTYPES[dtype], others | {name: weights[name] for name in exact & weights.keys()}, draft)
         if (checkpoint.path / GENERATION_CONFIG).exists():
             files[GENERATION_CONFIG] = (checkpoint.path / GENERATION_CONFIG).read_bytes()
         if companions:
             zipfile.ZipFile(io.BytesIO(companions)).extractall(draft)
+        sentence = draft / "sentence_bert_config.json"
+        if settings.get("model.positions") and sentence.exists():  # or texts would be cut at the old length
+            length = {"max_seq_length": settings["model.positions"]}
+            sentence.write_text(json.dumps(json.loads(sentence.read_bytes()) | length, indent=2))
         write_files(files, draft)
         if source.lora:
             write_adapter(source.lora["settings"], source.adapter(), len(checkpoints), draft)
@@ -108,9 +108,8 @@ def export(
 
 
 def exported_model(folder: Path, family: Family, weights: Tensors, trust_remote_code: bool) -> PreTrainedModel:
-    config = ModelConfig(
-        attention="eager", trust_remote_code=trust_remote_code
-    )  # nothing stored decides what code runs
+    """Build the stock model for these weights. Nothing that is stored decides what code runs."""
+    config = ModelConfig(attention="eager", trust_remote_code=trust_remote_code)
     model = stock_model(_architecture(folder, config), family, config, weights)
     if model.can_generate():
         # The real one is copied as a file: transformers loads settings that it refuses to save.
@@ -118,12 +117,42 @@ def exported_model(folder: Path, family: Family, weights: Tensors, trust_remote_
     return model
 
 
-def _declare_own_head(model: PreTrainedModel, folder: Path) -> None:
-    """T5's config class forgets `tie_word_embeddings: false`, without which other programs drop the head."""
-    if has_own_head(model):
-        settings = json.loads((folder / "config.json").read_bytes()) | {"tie_word_embeddings": False}
-        if type(model.config).from_dict(dict(settings)).tie_word_embeddings:
-            (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+def _save_stock(model: PreTrainedModel, dtype: torch.dtype, others: Tensors, folder: Path) -> None:
+    """Save the model, and `others` beside or in place of its tensors. A head of its own is declared untied."""
+    config = model.config
+    is_untied = has_own_head(model)
+    if is_untied:  # some models compute otherwise when they are told so, and then must not be
+        before = probe_logits(model, list(range(8)))
+        config.tie_word_embeddings = False
+        after = probe_logits(model, list(range(8)))
+        is_untied = before is None or after is None or torch.equal(before, after)
+        config.tie_word_embeddings = not is_untied
+    tensors = model.to(dtype).state_dict()
+    if is_untied and not type(config).from_dict(config.to_dict()).tie_word_embeddings:  # T5 ties all the same
+        shared = shared_weights(model)  # now nothing is tied on loading, so each name needs its tensor
+        tensors |= {
+            name: each.detach().clone()
+            for name, each in model.named_parameters(remove_duplicate=False)
+            if each in shared
+        }
+    model.save_pretrained(folder, state_dict=tensors | others)
+
+
+def _kept_in_fp32(checkpoint: Checkpoint, dtype: str, trust_remote_code: bool) -> set[str]:
+    """Name the tensors that transformers leaves in fp32 when it loads this model in `dtype`, such as routing biases."""
+    with suppress(UserError), explained("build the model"), torch.device("meta"):  # a class of the user's is unknown
+        architecture = _architecture(checkpoint.path, ModelConfig(trust_remote_code=trust_remote_code))
+        options = {"dtype": DTYPES[dtype], "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
+        model = auto_class(FAMILIES[checkpoint.state.family]).from_config(architecture, **options)
+        patterns = [*(model._keep_in_fp32_modules_strict or ())]
+        if dtype == "fp16":
+            patterns += model._keep_in_fp32_modules or ()
+        return {
+            name
+            for name, tensor in model.state_dict().items()
+            if tensor.dtype == torch.float32 or any(re.search(each.replace("*", ".*"), name) for each in patterns)
+        }
+    return set()
 
 
 def load_export(folder: Path, family: str, config: ModelConfig) -> PreTrainedModel:
@@ -163,6 +192,7 @@ def _architecture(folder: Path, config: ModelConfig) -> PreTrainedConfig:
 def _harmless_settings(file: Path) -> dict:
     with explained(f"load {file.parent}"):
         settings = json.loads(file.read_bytes())
-    if named := key_that_loads_code(settings):
+    named = key_that_loads_code(settings)
+    if named:
         raise UserError(f"{file.parent} asks for code to be loaded ({named}), so it is refused.")
     return settings

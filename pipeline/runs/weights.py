@@ -1,6 +1,6 @@
 """The weights to export: those of a checkpoint with its adapters merged in, or the mean of several checkpoints'."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from math import prod
 
 import torch
@@ -17,7 +17,8 @@ from pipeline.system.parameters import stock_name
 class ExportedWeights:
     """Read one tensor at a time, so that the number of checkpoints costs no memory."""
 
-    def __init__(self, checkpoints: Sequence[Checkpoint], dtype: str) -> None:
+    def __init__(self, checkpoints: Sequence[Checkpoint], dtype: str, in_fp32: Container[str] = ()) -> None:
+        self.in_fp32 = in_fp32
         self.dtype = dtype
         self.last = checkpoints[-1]
         self.readers = [TensorReader(each.tensor_files, is_mapped=False) for each in checkpoints]
@@ -30,10 +31,10 @@ class ExportedWeights:
     def model(self) -> Tensors:
         """Under the stock model's names."""
         names = {name: stock_name(name) if self.lora else name for name in self.names}
-        return {stock: self._converted(self._mean(self._merged, name)) for name, stock in names.items() if stock}
+        return {stock: self._converted(stock, self._mean(self._merged, name)) for name, stock in names.items() if stock}
 
     def carried(self) -> Tensors:
-        return {name: self._converted(each) for name, each in self.readers[-1].weights(CARRIED).items()}
+        return {name: self._converted(name, each) for name, each in self.readers[-1].weights(CARRIED).items()}
 
     def adapter(self) -> Tensors:
         """The mean of N products B A is the product of the joined Bs and As over N: an adapter of N times the rank."""
@@ -45,7 +46,7 @@ class ExportedWeights:
                 parts = [_stored(reader, name) for reader in self.readers]
                 joined = torch.cat(parts) if ".lora_A." in name else torch.cat(parts, dim=1)
                 tensors[name.removesuffix("default.weight") + "weight"] = joined  # peft stores no adapter's name
-        return {name: self._converted(tensor) for name, tensor in tensors.items()}
+        return {name: self._converted(stock_name(name) or name, tensor) for name, tensor in tensors.items()}
 
     def _mean(self, read: Callable[[TensorReader, str], Tensor], name: str) -> Tensor:
         newest, *earlier = reversed(self.readers)
@@ -64,10 +65,10 @@ class ExportedWeights:
         scale = self.lora["settings"]["lora_alpha"] / self.lora["settings"]["r"]
         return weight.add_(change.T if layer in self.lora["transposed"] else change, alpha=scale)
 
-    def _converted(self, tensor: Tensor) -> Tensor:
+    def _converted(self, name: str, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
-        tensor = tensor.to(DTYPES[self.dtype])
+        tensor = tensor.to(torch.float32 if name in self.in_fp32 else DTYPES[self.dtype])
         if tensor.numel() and not all(extreme.isfinite() for extreme in tensor.aminmax()):
             raise UserError(f"Some weights of {self.last.path} do not fit in {self.dtype}. Export as bf16 or fp32.")
         return tensor

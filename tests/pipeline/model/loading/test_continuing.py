@@ -10,11 +10,13 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
 from data_prep import UserError, open_corpus, prepare
-from pipeline.config import ModelConfig
+from pipeline.config import GivenModel, ModelConfig
+from pipeline.config.families import CAUSAL, CLASSIFIER
 from pipeline.model.architecture import load_architecture
+from pipeline.model.build import ModelSpec, build_model
 from pipeline.runs.card import model_card
 from tests.helpers import CORPUS, DECODER, ENCODER, MODELS, StopAt, column, command, run, weights
-from tests.pipeline.model.adapting import built
+from tests.pipeline.model.adapting import TOKENIZER, built, logits, stock
 
 VOCABULARY = len(open_corpus(CORPUS).load_tokenizer())
 IDS = torch.arange(200, 224).view(2, 12)
@@ -102,6 +104,7 @@ def test_a_transformed_model_carries_its_other_heads_and_still_loads(tmp_path):
         (lambda all: {f"module.{name}": each for name, each in all.items()}, "has module.model.embed_tokens.weight"),
         (lambda all: {name: each for name, each in all.items() if ".layers." not in name}, "18 of the 20 tensors"),
         (lambda all: {name: each for name, each in all.items() if "embed" not in name}, "lacks model.embed_tokens"),
+        (lambda all: {name: each for name, each in all.items() if "1.mlp.up" not in name}, "1 of the 20 tensors"),
     ],
 )
 def test_a_body_that_would_start_random_is_refused(tmp_path, change, cause):
@@ -109,6 +112,42 @@ def test_a_body_that_would_start_random_is_refused(tmp_path, change, cause):
     rewrite(tmp_path / "start", change)
     with pytest.raises(UserError, match=cause):
         built(tmp_path / "start")
+
+
+@pytest.mark.parametrize("kind", ["deberta", "deberta-v2"])
+def test_the_head_of_a_published_deberta_is_used(tmp_path, kind, capsys):
+    before = stock(kind, tmp_path, legacy=False)
+    settings = json.loads((tmp_path / "config.json").read_text())
+    del settings["legacy"]  # as in the published configs
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    after, origin = built(tmp_path)
+    torch.testing.assert_close(logits(after, IDS), logits(before, IDS))
+    assert not origin.tensors and "untrained" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_kept"),
+    [(["glad", "sad"], ["law", "music"], False), (["GLAD", "SAD"], ["glad", "sad"], True), (None, ["0", "1"], True)],
+)
+def test_a_classifiers_rows_serve_only_the_classes_that_they_were_learnt_for(tmp_path, old, new, is_kept):
+    before = bert(tf.BertForSequenceClassification)
+    before.config.id2label = dict(enumerate(old or ["LABEL_0", "LABEL_1"]))
+    saved(before, tmp_path)
+    config = ModelConfig(name=str(tmp_path))
+    architecture = load_architecture(config)
+    architecture.id2label = dict(enumerate(new))
+    after, _ = build_model(ModelSpec(config, architecture, CLASSIFIER, TOKENIZER))
+    assert torch.equal(after.classifier.weight, before.classifier.weight) == is_kept
+    assert torch.equal(after.bert.pooler.dense.weight, before.bert.pooler.dense.weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_object_that_was_cast_to_16_bits_gets_its_exact_frequencies_back(dtype):
+    given = llama()
+    exact = given.model.rotary_emb.inv_freq.clone()
+    config = GivenModel(module=given.to(dtype))
+    model, _ = build_model(ModelSpec(config, load_architecture(config), CAUSAL, TOKENIZER))
+    assert torch.equal(model.model.rotary_emb.inv_freq, exact)
 
 
 def test_layers_that_are_added_or_cut_away_are_named(tmp_path, capsys):
@@ -159,7 +198,10 @@ def test_a_chat_model_keeps_its_template_end_token_and_generation_settings(tmp_p
     assert after.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False) == f"Hi{chat.eos_token}"
     assert after.get_vocab() == chat.get_vocab() | base.get_vocab()
     generation = tf.GenerationConfig.from_pretrained(export)
-    assert (generation.temperature, generation.eos_token_id) == (0.6, [2, 7])
+    assert (generation.temperature, generation.eos_token_id) == (
+        0.6,
+        [base.eos_token_id, 2, 7],
+    )  # it has learnt the first
 
 
 def test_the_text_part_of_a_multimodal_model_is_continued(tmp_path, capsys):
@@ -229,3 +271,44 @@ def test_the_card_names_a_local_base_and_keeps_quotes_but_no_internal_keys():
     assert "Trained from the local model of `first`" in text and "/home" not in text
     assert '| `model.classes` | `"q", é` |' in text and "| `train.precision` | `bf16` |" in text
     assert "data.order" not in text and "layout" not in text
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "dtype", "ending"),
+    [
+        ("deepseek_v3", {}, "bf16", "e_score_correction_bias"),
+        ("esm", {"position_embedding_type": "rotary"}, "bf16", "inv_freq"),
+        ("t5", {}, "fp16", "wo.weight"),
+    ],
+)
+def test_a_16_bit_export_leaves_in_fp32_what_transformers_does(tmp_path, kind, settings, dtype, ending):
+    stock(kind, tmp_path / "start", **settings)
+    continued(tmp_path / "run", tmp_path / "start", optim__lr=1e-3, train__steps=1)
+    assert command("export", tmp_path / "run", "--dtype", dtype, "--out", tmp_path / "half") == 0
+    exact, half = weights(tmp_path / "run"), load_file(tmp_path / "half" / "model.safetensors")
+    kept = [name for name in exact if name.endswith(ending)]
+    assert kept and all(half[name].dtype == torch.float32 and torch.equal(half[name], exact[name]) for name in kept)
+    assert sum(each.itemsize == 2 for each in half.values()) > len(half) / 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert", "bart"])
+def test_a_head_of_its_own_is_declared_untied(tmp_path, kind):
+    before = stock(kind, tmp_path / "start", tie_word_embeddings=True)
+    head = before.get_output_embeddings()
+    head.weight = torch.nn.Parameter(torch.randn_like(head.weight))
+    before.save_pretrained(tmp_path / "start")
+    export = continued(tmp_path / "run", tmp_path / "start", train__steps=1).model
+    after, report = type(before).from_pretrained(export, output_loading_info=True)
+    assert not after.config.tie_word_embeddings and not any(report.values())
+    torch.testing.assert_close(logits(after, IDS), logits(before, IDS))
+
+
+def test_a_lengthened_sentence_encoder_states_its_new_length(tmp_path):
+    stock("bert", tmp_path / "start")
+    (tmp_path / "start" / "modules.json").write_text('[{"path": ""}]')
+    (tmp_path / "start" / "sentence_bert_config.json").write_text('{"max_seq_length": 32, "do_lower_case": false}')
+    export = continued(tmp_path / "run", tmp_path / "start", model__positions=64, train__steps=1).model
+    assert json.loads((export / "sentence_bert_config.json").read_text()) == {
+        "max_seq_length": 64,
+        "do_lower_case": False,
+    }
