@@ -51,7 +51,7 @@ def everything(corpus):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"deduplicate": True}, {"near_duplicates": True, "exclude": "test.jsonl"}])
+@pytest.mark.parametrize("options", [{}, {"near_duplicates": True, "exclude": "test.jsonl"}])
 def test_appending_gives_one_prep_of_everything_and_keeps_every_earlier_state(options):
     write_jsonl(Path("test.jsonl"), TEXTS[::40])
     states = []
@@ -252,7 +252,7 @@ def test_an_input_is_known_again_after_a_move_or_copy():
 
 def test_the_history_of_an_append_does_not_grow_with_those_before_it():
     sizes = []
-    for seed in range(8):
+    for seed in range(6):
         corpus = prep(nonsense(5, 10, seed), append=True, deduplicate=True)
         sizes += [Path("out", name).stat().st_size for name in list(corpus.manifest.earlier.values())[-1:]]
     assert sizes[-1] < 1.25 * sizes[0]

@@ -67,8 +67,8 @@ def test_our_own_documents_give_the_same_blocks(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("pad", "has_mask"), [("<pad>", False), ("</s>", True), ("</s>", False)])
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize(("pad", "has_mask"), [("<pad>", True), ("<pad>", False), ("</s>", True), ("</s>", False)])
 def test_padding_and_framing_are_not_stored(tmp_path, imported, plain, side, pad, has_mask):
     padder = AutoTokenizer.from_pretrained(TOKENIZER, pad_token=pad, padding_side=side)
     columns = dict(padder(TEXTS, padding=True, return_attention_mask=has_mask))

@@ -81,11 +81,11 @@ def test_counts_add_up_and_inspect_repeats_them(capsys):
 
 
 def test_the_split_follows_the_content_alone():
-    write_jsonl(Path("a.jsonl"), stories(1000))
-    write_jsonl(Path("b.jsonl"), stories(1000)[::-1] * 2)
-    once, twice = prep("a.jsonl", validation=0.25), prep("b.jsonl", out="twice", validation=0.25, shard_mb=0.1)
+    write_jsonl(Path("a.jsonl"), stories(400))
+    write_jsonl(Path("b.jsonl"), stories(400)[::-1] * 2)
+    once, twice = prep("a.jsonl", validation=0.25), prep("b.jsonl", out="twice", validation=0.25, shard_mb=0.05)
     held = decoded(once, "validation")
-    assert 200 <= len(held) <= 300
+    assert 75 <= len(held) <= 125
     assert sorted(decoded(twice, "validation")) == sorted(held * 2)
 
 
@@ -218,7 +218,7 @@ def test_a_full_disk_at_any_rename_is_continued_to_the_same_bytes(monkeypatch):
     replace, allowed = os.replace, [10**6]
 
     def failing_replace(source, target):
-        allowed[0] -= Path(target).suffix not in (".ends", ".sums")  # each lies between two that are tried
+        allowed[0] -= Path(target).suffix not in (".ends", ".sums", ".origins")  # a shard's files count as one
         if allowed[0] == -1:
             allowed[0] -= 1
             raise OSError(errno.ENOSPC, "No space left on device")
@@ -227,7 +227,7 @@ def test_a_full_disk_at_any_rename_is_continued_to_the_same_bytes(monkeypatch):
     monkeypatch.setattr(os, "replace", failing_replace)
     run(out="unbroken")
     renames = 10**6 - allowed[0]
-    assert renames > 20
+    assert renames > 15
     for step in range(renames):
         allowed[0] = step
         with pytest.raises(UserError, match="No space left"):

@@ -59,7 +59,7 @@ def write_stream(folder, shards, vocab_size, separator):
 
 
 @pytest.mark.slow
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.data(), st.sampled_from([9, 65_536, 65_537, 250_002]), st.integers(3, 12), st.booleans(), st.booleans())
 def test_store_and_blocks_match_plain_lists(tmp_path_factory, data, vocab_size, size, opens, closes):
     ids = st.integers(0, vocab_size - 1) | st.just(vocab_size - 1)

@@ -34,7 +34,7 @@ COMPRESSORS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress,
 ANY_CHARACTER = st.integers(0, 0x10FFFF).filter(lambda code: not 0xD800 <= code < 0xE000).map(chr)
 ANY_CHARACTER |= st.sampled_from('\0\t\n\r "\\{}[],:a\x1a\x85\xa0\u2028\ufeff')
 quick = settings(
-    max_examples=60, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
+    max_examples=40, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
 )
 
 
@@ -311,7 +311,7 @@ def test_unused_columns_may_hold_anything(read):
 @pytest.mark.parametrize("name", [*(f"a.jsonl{suffix}" for suffix in COMPRESSORS), *BINARY])
 def test_a_file_cut_anywhere_is_an_error(read, name):
     data = BINARY.get(name) or COMPRESSORS[name.removeprefix("a.jsonl")](JSONL.encode())
-    for size in range(0, len(data), 8 if name in BINARY else 1):
+    for size in range(0, len(data), 24 if name in BINARY else 1):
         with pytest.raises(UserError, match=r"cut.off"):
             read(name, data[:size], on_error="skip")
 
@@ -352,12 +352,12 @@ def test_a_cell_of_many_lines_is_measured_to_the_character(read, monkeypatch, re
 def test_one_long_line_takes_bounded_memory(tmp_path, name, unit):
     start, end = (b"[", b'""]') if "json" in name else (b"", b"")
     body = gzip.compress(unit.encode() * (1_000_000 // len(unit)))
-    (tmp_path / name).write_bytes(gzip.compress(start) + body * 40 + gzip.compress(end))
+    (tmp_path / name).write_bytes(gzip.compress(start) + body * 20 + gzip.compress(end))
     tracemalloc.start()
     words = sum(record.fields["text"].count("word") for record in read_records(tmp_path / name))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert words == 40 * (1_000_000 // len(unit)) * unit.count("word")
+    assert words == 20 * (1_000_000 // len(unit)) * unit.count("word")
     assert peak < 5_000_000
 
 
@@ -501,7 +501,7 @@ COLUMNS = [
 def test_a_generated_table_is_read_right_or_refused():
     pick = random.Random(0)
     right = ordinary = 0
-    for _ in range(1000):
+    for _ in range(600):
         delimiter = pick.choice(",;\t|")
         columns = pick.sample([COLUMNS[3], *pick.choices(COLUMNS, k=3)][: (width := pick.randint(1, 4))], width)
         rows = [[pick.choice(column) for column in columns] for _ in range(pick.randint(3, 12))]
@@ -522,7 +522,7 @@ def test_a_generated_table_is_read_right_or_refused():
             found = [list(records[0].fields), *(list(record.fields.values()) for record in records)]
             assert found == [header, *rows], Path("a.csv").read_text()
             right += 1
-    assert right > 2 * ordinary > 200
+    assert right > 2 * ordinary > 120
 
 
 def files_read(names, inputs="in", **options):

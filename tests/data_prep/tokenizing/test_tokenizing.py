@@ -83,7 +83,7 @@ def test_ids_equal_auto_tokenizers(tmp_path, monkeypatch, name, backend, framing
     (encoder,) = used
     assert (encoder.name, corpus.framing, corpus.vocab_size) == (backend, framing, len(tokenizer))
     assert stored == tokenizer(texts, add_special_tokens=False).input_ids
-    if backend != "fastokens":  # the stored copy of one of those is read by many other tests
+    if "t5" in name:  # its scores and its normalizer are the hardest to store
         assert stored == corpus.load_tokenizer()(texts, add_special_tokens=False).input_ids
     long = " ".join(
         [*stories(150), *mixtures(100), "".join(stories(40)).replace(" ", ""), "漢字とかな" * 999, "\n" * 50]

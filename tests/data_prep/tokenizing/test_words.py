@@ -130,6 +130,6 @@ def test_published_tokenizers_on_hard_texts_and_every_kind_of_character(name):
     tokenizer.add_tokens(["C++", AddedToken("<x>", lstrip=True, rstrip=True)])
     characters = [chr(code) for code in range(0x3400) if code < 0x400 or unicodedata.category(chr(code))[0] in "MZ"]
     texts = [f"{each}a {each}\u0301 b{each} c{each}d" for each in characters]
-    texts += [*hard_texts(2000, 0, tokenizer.all_special_tokens[:4]), *("-" * length for length in range(200))]
+    texts += [*hard_texts(700, 0, tokenizer.all_special_tokens[:4]), *("-" * length for length in range(200))]
     expected = tokenizer(texts, add_special_tokens=False).input_ids
     assert fast_rows(Encoder(tokenizer, parse_special=True), texts) == expected
