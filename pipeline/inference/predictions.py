@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -25,7 +26,6 @@ OURS = ("prediction", "score")
 DIALECTS = {".csv": "excel", ".tsv": "excel-tab"}
 NO_TEXT = "have no text, and so no prediction"
 UNKNOWN_LABEL = "have a label that the model lacks, and count as mistakes"
-NEW_FIELDS = "have fields that the first rows lack, and that only JSON Lines would keep"
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
@@ -37,8 +37,7 @@ def predict(predictor: Predictor, reader: Reader, inputs: list[str], out: Path) 
     if out.exists() and any(isinstance(each, InputFile) and each.path.samefile(out) for each in sources):
         raise UserError(f"{out} is one of the inputs. Give another --out.")
     sizes = [source.size or 0 for source in sources]
-    dialect = DIALECTS.get(out.suffix.lower())
-    columns: list[str] = []
+    columns: dict[str, None] = {}
     parts = []
     count = 0
     odd_rows: Counter[str] = Counter()
@@ -50,44 +49,44 @@ def predict(predictor: Predictor, reader: Reader, inputs: list[str], out: Path) 
 
     with (
         owned.writing_file(out) as draft,
-        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        # A table's columns are known only after the last row.
+        tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", dir=out.parent) as lines,
         progress("Predicting", sum(sizes) if all(sizes) else None) as advance,
     ):
         read: list[int] = []  # the bar moves when rows are done, not when their bytes are read
         for chunk in _chunks(reader.rows(sources, read.append)):
             answers = iter(predictor([example for _, example in chunk if example.text.strip()]))
-            rows = []
             labelled = []
             for record, example in chunk:
+                answer = Answer(None)
                 if not example.text.strip():
                     note(NO_TEXT, record.place)
-                    rows.append(_row(record, Answer(None)))
-                    continue
-                answer = next(answers)
-                rows.append(_row(record, answer))
-                if example.label is not None:
-                    labelled.append((example, answer))
-                    if set(kind.classes_in(example)) - kind.numbers.keys():
-                        note(UNKNOWN_LABEL, record.place)
+                else:
+                    answer = next(answers)
+                    if example.label is not None:
+                        labelled.append((example, answer))
+                        if set(kind.classes_in(example)) - kind.numbers.keys():
+                            note(UNKNOWN_LABEL, record.place)
+                row = _row(record, answer)
+                columns |= dict.fromkeys(name for name in row if name not in OURS)
+                print(json.dumps(row, ensure_ascii=False), file=lines)
             if labelled:
                 parts.append(kind.score(*zip(*labelled, strict=True)))
-
-            if dialect and not columns:
-                columns = [*dict.fromkeys(name for row in rows for name in row if name not in OURS), *OURS]
-                table = csv.writer(file, dialect)
-                table.writerow(map(_cell, columns))
-            for (record, _), row in zip(chunk, rows, strict=True):
-                if dialect:
-                    table.writerow(_cell(row.get(name)) for name in columns)
-                    if row.keys() - columns:
-                        note(NEW_FIELDS, record.place)
-                else:
-                    print(json.dumps(row, ensure_ascii=False), file=file)
             count += len(chunk)
             advance(sum(read))
             read.clear()
         if not count:
             raise UserError(f"There are no rows in {', '.join(inputs)}.")
+
+        lines.seek(0)
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            if out.suffix.lower() in DIALECTS:
+                table = csv.writer(file, DIALECTS[out.suffix.lower()])
+                header = [*columns, *OURS]
+                table.writerow(map(_cell, header))
+                table.writerows([_cell(row.get(name)) for name in header] for row in map(json.loads, lines))
+            else:
+                file.writelines(lines)
 
     scores = Scores.joined(parts) if parts else None
     log.info(f"{count:,} rows are in {out}." + (f" {len(scores.loss):,} of them have labels." if scores else ""))

@@ -10,6 +10,7 @@ from data_prep.common.errors import UserError
 from pipeline.cli.shared import command_parser, positive
 from pipeline.finetuning.settings import FinetuneConfig, check_reading
 from pipeline.launch.ranks import own_place
+from pipeline.runs import owned
 from pipeline.runs.locate import locate
 from pipeline.runs.settings import config_from_arguments
 from pipeline.system.notices import figure, report
@@ -33,6 +34,7 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     if options.out.suffix.lower() not in SUFFIXES or options.out.is_dir():
         raise UserError(f"--out must be a file whose name gives its format: {', '.join(SUFFIXES)}.")
+    owned.check_replaceable(options.out)
     if own_place().count > 1:
         raise UserError("predict runs in one process. Start it without a launcher.")
     given = {key: value for key, value in vars(options).items() if key in SETTINGS and value is not None}

@@ -37,6 +37,8 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"--out {out} is one of the inputs. Name another file, outside the input folders.")
     if out and format_by_extension(out) and out.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".txt"):
         raise UserError(f"--out {out} would hold plain JSON Lines. Give it a name that ends in .jsonl.")
+    if out:
+        owned.check_replaceable(out)
     size = texts.checked_size()
 
     records: Counter[str] = Counter()

@@ -6,7 +6,12 @@ import pytest
 import torch
 import transformers as hf
 
+from pipeline.config.loader import load_config
+from pipeline.finetuning.settings import FinetuneConfig, LabelledData
 from pipeline.inference import predictions
+from pipeline.inference.predictor import Predictor
+from pipeline.runs import owned
+from tests.helpers import files
 from tests.pipeline.finetuning import labelled
 from tests.pipeline.finetuning.labelled import MAKERS, command, finetune, records, results, task_files, write
 
@@ -92,12 +97,21 @@ def test_a_tagger_answers_in_the_windows_of_its_run(tmp_path, pretrained, capsys
     assert all(len(row["tokens"]) == len(row["prediction"]) for row in lines(tmp_path / "out.jsonl"))
 
 
+def test_a_table_has_a_column_for_a_field_that_comes_late(tmp_path, tuned, monkeypatch):
+    monkeypatch.setattr(predictions, "CHUNK_ROWS", 1)
+    source = write(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "the", "note": "late"}])
+    assert command("predict", tuned("classification"), source, "--out", tmp_path / "out.tsv") == 0
+    rows = [line.split("\t")[:2] for line in (tmp_path / "out.tsv").read_text().splitlines()]
+    assert rows == [["text", "note"], ["a", ""], ["the", "late"]]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ("BASE a.jsonl --out old.csv", "has no head for a task"),
         ("RUN a.jsonl --out old.xlsx", "gives its format"),
         ("RUN old.csv --out old.csv", "is one of the inputs"),
+        ("RUN a.jsonl --out bad.jsonl", "not as blocktrain wrote it"),
         ("RUN none.csv --out old.csv", "does not exist"),
         ("RUN a.jsonl --out old.csv --data.label_field=gold", "has no field 'gold'"),
         ("RUN a.jsonl bad.jsonl --out old.csv", "bad.jsonl, line 2"),
@@ -107,8 +121,24 @@ def test_a_refusal_leaves_the_output_as_it_was(tmp_path, monkeypatch, tuned, pre
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "a.jsonl", records(3))
     write(tmp_path / "bad.jsonl", [{"text": "a"}, {"text": 1}])
-    (tmp_path / "old.csv").write_text("text\nold\n")
+    with owned.writing_file(tmp_path / "old.csv") as draft:
+        draft.write_text("text\nold\n")
+    before = files(tmp_path)
     models = {"BASE": pretrained("bert"), "RUN": tuned("classification")}
     assert command("predict", *(models.get(word, word) for word in words.split())) == 2
     assert message in capsys.readouterr().err
-    assert (tmp_path / "old.csv").read_text() == "text\nold\n" and len([*tmp_path.iterdir()]) == 3
+    assert files(tmp_path) == before
+
+
+def test_two_writers_never_mix_and_an_edited_file_is_kept(tmp_path, tuned):
+    run, out = tuned("classification"), tmp_path / "out.jsonl"
+    first, second = (write(tmp_path / f"{text}.jsonl", [{"text": text}] * 3) for text in ("a", "the"))
+    predictor = Predictor(load_config(FinetuneConfig, {"model.name": str(run)}), 2)
+    statuses = []
+    predictor.scorer.model.register_forward_hook(
+        lambda *_: statuses.append(command("predict", run, second, "--out", out))
+    )
+    predictions.predict(predictor, predictor.kind.reader(LabelledData(), needs_labels=False), [first], out)
+    assert statuses == [0, 0] and [row["text"] for row in lines(out)] == ["a"] * 3
+    out.write_text(out.read_text().replace('"a"', '"corrected"'))
+    assert command("predict", run, first, "--out", out) == 2 and "corrected" in out.read_text()

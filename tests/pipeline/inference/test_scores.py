@@ -16,6 +16,7 @@ from data_prep import open_corpus
 from pipeline.config import ModelConfig
 from pipeline.inference.trained_model import load_trained
 from pipeline.model.likelihood import TextScorer
+from pipeline.runs import owned
 from tests.helpers import CORPUS, StopAt, command, run
 from tests.pipeline.inference import stock
 from tests.pipeline.inference.stock import PAIRS, TEXTS, ids_of, plain_log_prob, write_lines, write_pairs
@@ -144,7 +145,8 @@ def test_a_transformed_model_needs_its_transform(tmp_path, texts, capsys):
 def test_refusals_name_the_cause_and_leave_files_alone(models, tmp_path, texts, capsys):
     bert = models("bert")[0]
     out = tmp_path / "out.jsonl"
-    out.write_text("earlier")
+    with owned.writing_file(out) as draft:
+        draft.write_text("earlier")
     (tmp_path / "torn.jsonl").write_text('{"text": "1 2"}\n{"text": "secret\n')
     (tmp_path / "empty.jsonl").write_text('{"text": ""}\n')
     half = write_lines(tmp_path / "half.jsonl", [{"a": "1", "b": "2"}, {"a": "secret", "b": " "}])
@@ -162,6 +164,7 @@ def test_refusals_name_the_cause_and_leave_files_alone(models, tmp_path, texts, 
         ([bert, texts, "--window=3"], "no room"),
         ([bert, texts, "--out", texts], "one of the inputs"),
         ([bert, texts, "--out", tmp_path / "scores.csv"], "JSON Lines"),
+        ([bert, texts, "--out", half], "not as blocktrain wrote it"),
         ([bert, texts, "--out", tmp_path], "not a file"),
         ([tuned, texts], "not a whole language model"),
         ([bare, texts], "tokenizer"),
@@ -171,7 +174,7 @@ def test_refusals_name_the_cause_and_leave_files_alone(models, tmp_path, texts, 
         assert command("score", "--out", out, *words) == 2
         error = capsys.readouterr().err
         assert message in error and "secret" not in error
-    assert out.read_text() == "earlier" and not list(tmp_path.glob(".*"))
+    assert out.read_text() == "earlier" and not list(tmp_path.glob(".*.unfinished"))
 
 
 @pytest.mark.slow
