@@ -19,6 +19,7 @@ from pipeline.tasks import make_task
 from pipeline.training.assemble import build_engine
 from pipeline.training.phasing import layout_of
 from pipeline.training.startup import start_up
+from pipeline.training.task import Earlier, Task
 
 
 def evaluate(config: RunConfig, is_export: bool) -> dict[str, float]:
@@ -43,7 +44,11 @@ def evaluate(config: RunConfig, is_export: bool) -> dict[str, float]:
         log.info(f"The run in {out} began with another model, so its checkpoints are left aside.")
         checkpoint = saved = None
 
-    startup = start_up(config, make_task, processes, out if checkpoint else None)
+    def make_as_begun(config: RunConfig, earlier: Earlier) -> Task:
+        """An export is evaluated on its run's blocks too, even if the corpus has grown since."""
+        return make_task(config, replace(earlier, run=saved, is_resumed=True) if saved else earlier)
+
+    startup = start_up(config, make_as_begun, processes, out if checkpoint else None)
     task = startup.task
     if not task.validation:
         raise UserError("There is no validation block to evaluate. Run prep with a larger --validation.")

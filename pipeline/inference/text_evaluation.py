@@ -18,7 +18,7 @@ from pipeline.config.settled import Execution, Speedups, Strategy
 from pipeline.data.batches import Layout
 from pipeline.data.hashing import mix
 from pipeline.engines import Engine
-from pipeline.inference.trained_model import load_trained
+from pipeline.inference.trained_model import load_trained, warn_of_unknown
 from pipeline.launch.processes import Processes
 from pipeline.model.build import ModelSpec
 from pipeline.model.likelihood import MOST_LOGITS, causal_opening, check_ids, longest_row, plain_encoder
@@ -26,6 +26,7 @@ from pipeline.model.scorer import Scorer, Scoring
 from pipeline.monitor.evaluation import Evaluator, loss_metrics
 from pipeline.monitor.metrics import UserMetrics
 from pipeline.objectives import BUILT_IN, CheckedObjective
+from pipeline.objectives.base import unknown_id
 from pipeline.pretraining.texts import Texts
 from pipeline.runs.history import Row
 from pipeline.runs.locate import locate
@@ -90,14 +91,19 @@ class TextSet:
         # A causal block begins with the last token of the one before, since its own first is never predicted.
         self.stride = self.width - self.is_causal
 
-        start = find_document_start(spec.tokenizer, self.framing)
+        self.start = find_document_start(spec.tokenizer, self.framing)
         encoder = plain_encoder(spec.tokenizer)
-        if self.is_causal and not start:
+        if self.is_causal and not self.start:
             np.array(causal_opening(spec.tokenizer), np.int32).tofile(file)
+        unknown = unknown_id(spec.tokenizer)
+        unknown_count = token_count = 0
         for entry in texts:
             if entry.texts[0].strip():
                 ids = encoder.encode([*entry.texts])[0]
-                np.concatenate([start, ids, [self.framing.separator]]).astype(np.int32).tofile(file)
+                unknown_count += int(np.sum(ids == unknown))
+                token_count += len(ids)
+                np.concatenate([self.start, ids, [self.framing.separator]]).astype(np.int32).tofile(file)
+        warn_of_unknown(unknown_count, token_count)
         self.ids = np.memmap(file, np.int32, "r") if file.tell() else np.empty(0, np.int32)
 
     def __len__(self) -> int:
@@ -106,6 +112,8 @@ class TextSet:
 
     def arrays(self, rows: Sequence[int]) -> Arrays:
         blocks = np.array([self.ids[row * self.stride :][: self.width] for row in rows], np.int64)
+        if self.is_causal and self.start:  # a model that has always had its BOS first is lost without it
+            blocks[:, 0] = self.start[0]
         for side, token in (((1, 0), self.framing.opening), ((0, 1), self.framing.closing)):
             if token is not None:
                 blocks = np.pad(blocks, ((0, 0), side), constant_values=token)

@@ -40,6 +40,14 @@ class TrainedModel:
         return CPU_BATCH_TOKENS if self.model.device.type == "cpu" else GPU_BATCH_TOKENS
 
 
+def warn_of_unknown(unknown: int, tokens: int) -> None:
+    if unknown:
+        log.warning(
+            f"{unknown:,} of the {tokens:,} tokens ({unknown / tokens:.1%}) are the unknown token. "
+            "It is scored in place of the text that the tokenizer cannot spell, and is easier to guess."
+        )
+
+
 def load_trained(
     asked: ModelConfig, device: torch.device = CPU, choose_head: Callable[[PreTrainedConfig], Family] | None = None
 ) -> TrainedModel:

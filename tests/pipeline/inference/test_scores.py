@@ -12,7 +12,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep import open_corpus
+from blocktrain import open_corpus, prepare
 from pipeline.config import ModelConfig
 from pipeline.inference.trained_model import load_trained
 from pipeline.model.likelihood import TextScorer
@@ -187,6 +187,7 @@ def test_a_causal_evaluation_of_text_predicts_every_token_once(models, tmp_path,
     (metrics,) = printed(capsys, "eval", folder, "--text", file, f"--data.block_size={block_size}", "--json")
     stream = torch.tensor([token for text in documents for token in (2, *ids_of(text), 3)])
     blocks = [stream[None, start : start + block_size] for start in range(0, len(stream) - 1, block_size - 1)]
+    blocks = [block.index_fill(1, torch.tensor([0]), 2) for block in blocks]  # each opens with the tokenizer's BOS
     loss = sum(model(block, labels=block).loss.item() * (block.numel() - 1) for block in blocks)
     assert metrics["eval/tokens"] == len(stream) - 1
     assert metrics["eval/loss"] == pytest.approx(loss / (len(stream) - 1), abs=1e-4)
@@ -199,6 +200,27 @@ def test_any_model_evaluates_a_file_shorter_than_a_block(models, tmp_path, capsy
     assert command("eval", models(kind)[0], f"--text={tmp_path / 'text.txt'}") == 0
     metrics = dict(line.split() for line in capsys.readouterr().out.splitlines())
     assert metrics["eval/tokens"] == str(len(ids_of("1 2 3 4 5 6 7 8")) + 3) and float(metrics["eval/loss"]) > 0
+
+
+def test_unknown_tokens_are_counted(models, tmp_path, capsys):
+    folder = shutil.copytree(models("bert")[0], tmp_path / "bert", ignore=shutil.ignore_patterns("tokenizer*"))
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
+    transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
+    (tmp_path / "text.txt").write_text("a x b y\na b a b\n")
+    assert [line["unknown_tokens"] for line in printed(capsys, "score", folder, tmp_path / "text.txt")] == [2, 0]
+    assert (
+        command("score", folder, tmp_path / "text.txt") == command("eval", folder, "--text", tmp_path / "text.txt") == 0
+    )
+    assert capsys.readouterr().err.count("2 of the 8 tokens (25.0%) are the unknown token") == 2
+
+
+def test_an_export_has_its_runs_loss_after_the_corpus_has_grown(tmp_path, capsys):
+    options = {"tokenizer": CORPUS / "tokenizer", "out": tmp_path / "corpus", "block_size": 32, "validation": 0.5}
+    first, more = ([{"text": f"{n} {n * n} " * 9} for n in numbers] for numbers in (range(20), range(20, 40)))
+    prepare(write_lines(tmp_path / "first.jsonl", first), **options)
+    result = run(tmp_path / "run", train__steps=1, data__path=str(tmp_path / "corpus"), eval__max_blocks=100)
+    prepare(write_lines(tmp_path / "more.jsonl", more), append=True, **options)
+    assert printed(capsys, "eval", result.model, "--json") == [pytest.approx(result.metrics)]
 
 
 def test_a_masked_evaluation_of_text_is_the_runs(tmp_path, capsys):
