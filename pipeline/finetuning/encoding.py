@@ -62,6 +62,8 @@ class ExampleEncoder:
     max_target_length: int
     takes_token_types: bool = False
     pads_left: bool = False
+    reserved: str = ""
+    """A special token's string that the model cannot take within a text."""
 
     @property
     def input_names(self) -> list[str]:
@@ -69,7 +71,10 @@ class ExampleEncoder:
 
     def rows(self, examples: Sequence[Example], labels: Column) -> Encoded:
         """Make one row of each example, truncated if need be."""
-        columns, cut = self._tokenized([example.texts for example in examples], self.max_length)
+        texts = [example.texts for example in examples]
+        if self.reserved:
+            texts = [tuple(text.replace(self.reserved, " ".join(self.reserved)) for text in own) for own in texts]
+        columns, cut = self._tokenized(texts, self.max_length)
         empty = [example for example, ids in zip(examples, columns["input_ids"], strict=True) if not len(ids)]
         refuse(empty, "the tokenizer makes no token of the text", "Mend it")
         return Encoded(columns | {"labels": labels}, self.tokenizer.pad_token_id, self.pads_left, cut)

@@ -2,9 +2,10 @@
 
 import ast
 import json
+import math
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,9 @@ import xxhash
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
 from data_prep.sources import fields
+from data_prep.sources.columnar import HubFile
 from data_prep.sources.decoding import find_bad_character
+from data_prep.sources.discovery import InputFile, Source
 from data_prep.sources.plain_text import PlainText
 from data_prep.sources.record import BadRecord, Record
 from pipeline.finetuning.settings import LabelledData
@@ -22,6 +25,9 @@ from pipeline.finetuning.settings import LabelledData
 PLACES_SHOWN = 5
 Label = str | float | tuple[str, ...]  # a class or a text to generate; a value; several classes, or a tag for each word
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'" r'|"(?:[^"\\]|\\.)*"')
+_ITEM = rf"({_QUOTED.pattern}|\d+)"
+_NUMPY_ITEM = re.compile(rf"np\.\w+\({_ITEM}\)")
+_TUPLE_OR_SET = re.compile(rf"set\(\)|[({{]({_ITEM}, )*({_ITEM},?)?[)}}]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +41,11 @@ class Example:
     @property
     def text(self) -> str:
         return " ".join(self.texts)
+
+    @property
+    def group_key(self) -> str:
+        """What is equal for examples that stay on one side of a split."""
+        return self.group or "\0".join(self.texts)
 
     @property
     def is_grouped_by_text(self) -> bool:
@@ -97,6 +108,28 @@ def text_fields(sample: list[Record], config: LabelledData, labels: Sequence[str
     return [found, *pair]
 
 
+def class_names(source: Source) -> dict[str, list[str]]:
+    """Find the columns that `datasets` stores as the numbers of a ClassLabel, or lists of them, with their names."""
+    features = {}
+    if isinstance(source, HubFile) and source.dataset.features:
+        features = source.dataset.features.to_dict()
+    elif isinstance(source, InputFile) and source.format in ("parquet", "arrow"):
+        from pyarrow import ArrowException, ipc, parquet
+
+        for schema_of in (parquet.read_schema, lambda file: ipc.open_stream(file).schema):
+            with suppress(ArrowException, OSError, KeyError, TypeError, ValueError), source.path.open("rb") as file:
+                features = json.loads(schema_of(file).metadata[b"huggingface"])["info"]["features"]
+    items = {name: each[0] if isinstance(each, list) else each.get("feature", each) for name, each in features.items()}
+    return {name: each["names"] for name, each in items.items() if each.get("_type") == "ClassLabel"}
+
+
+def named(value: object, names: list[str]) -> object:
+    """Replace a ClassLabel's numbers with their names. Any other number, such as -1, stands for no label."""
+    if isinstance(value, list):
+        return [named(item, names) for item in value]
+    return names[value] if isinstance(value, int) and 0 <= value < len(names) else None
+
+
 def is_missing(value: object) -> bool:
     return value is fields.MISSING or value is None or value != value
 
@@ -122,7 +155,9 @@ def items_in(value: object, separator: str) -> list[object]:
     """Split a list, or a cell that holds one: as JSON, as Python or numpy print it, or between separators."""
     if not isinstance(value, str):
         return value if isinstance(value, list) else [value]
-    cell = value.strip()
+    cell = _NUMPY_ITEM.sub(r"\1", value.strip())
+    if _TUPLE_OR_SET.fullmatch(cell) and "," in cell + separator:  # "(12)" may be a word
+        cell = f"[{cell.removeprefix('set')[1:-1]}]"
     if cell.startswith("[") and cell.endswith("]"):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
@@ -134,6 +169,20 @@ def items_in(value: object, separator: str) -> list[object]:
         if "," in separator:
             cell = cell[1:-1]
     return [item for item in re.split(separator, cell) if item.strip()]
+
+
+def meaning(label: str) -> tuple[float, str]:
+    """Sort numbers by value and before words. The key is equal for 1 and 1.0, and for 'Spam.' and 'spam'."""
+    try:
+        number = float(label)
+    except ValueError:
+        number = math.nan
+    words = unicodedata.normalize("NFKC", label).casefold().removesuffix(".").split()
+    return (number, "") if math.isfinite(number) else (math.inf, " ".join(words))
+
+
+def ordered_classes(labels: Iterable[str]) -> list[str]:
+    return sorted(set(labels), key=lambda label: (meaning(label), label))
 
 
 def shown(label: str) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 
+import torch
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from data_prep.common.errors import UserError
@@ -21,7 +22,7 @@ from pipeline.model.loading.adapter_folder import lineage, tokenizer_place
 KINDS: dict[str, type[Kind]] = {
     kind.name: kind for kind in (Classification, TextToText, Tokens, Regression, MultiLabel)
 }
-GENERATION_IDS = ("decoder_start", "bos", "eos", "pad", "forced_bos", "forced_eos")
+GENERATION_IDS = ("bos", "eos", "pad", "forced_bos", "forced_eos")
 
 
 def task_of(config: FinetuneConfig, architecture: PreTrainedConfig) -> str:
@@ -86,15 +87,22 @@ def encoder_for(
     shape.check_length(model.config, first, target_length, "data.max_target_length")
     tokenizer.model_max_length = length  # so that truncation=True cuts as in training
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
-    return ExampleEncoder(tokenizer, length, target_length, takes_types, tokenizer.padding_side == "left")
+    # BART and T5 classify from the EOS, and fail on rows that have it unequally often.
+    counts_eos = model.config.is_encoder_decoder and type(model).__name__.endswith("ForSequenceClassification")
+    reserved = tokenizer.eos_token if counts_eos else ""
+    return ExampleEncoder(tokenizer, length, target_length, takes_types, tokenizer.padding_side == "left", reserved)
 
 
-def greedy_generation(architecture: PreTrainedConfig, most_tokens: int) -> GenerationConfig:
-    """Keep only the base model's token ids. Its beams, penalties and least lengths were tuned for another task."""
-    place = lineage(architecture.name_or_path)[-1]
+def greedy_generation(model: PreTrainedModel, target: list[int], most_tokens: int) -> GenerationConfig:
+    """Generate as in training on such a target. The base model's beams and penalties were tuned for another task."""
+    place = lineage(model.config.name_or_path)[-1]
     try:
         stock = GenerationConfig.from_pretrained(place)
     except OSError:  # older models keep these ids in config.json
         stock = GenerationConfig.from_pretrained(place, "config.json", _from_model_config=True)
     ids = {f"{role}_token_id": getattr(stock, f"{role}_token_id", None) for role in GENERATION_IDS}
+    # mBART starts from the code of the target's language, and the base model may force that of another.
+    ids["decoder_start_token_id"] = int(model.prepare_decoder_input_ids_from_labels(torch.tensor([target]))[0, 0])
+    if ids["forced_bos_token_id"] != target[0]:
+        ids["forced_bos_token_id"] = None
     return GenerationConfig(**ids, max_new_tokens=most_tokens)

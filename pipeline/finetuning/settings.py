@@ -32,7 +32,7 @@ class LabelledData:
     validation_share: float | None = ranged(None, above=0, below=1)
     """How much to hold out if there is no data.validation. Default: 0.1."""
     validation_group: str | None = None
-    """A field, such as a document's id, whose examples are held out together. The text's field groups near-copies."""
+    """A field, such as a document's id, whose examples are held out together, as near-copies always are."""
     text_field: str | None = None
     """The field with the text. Default: text, else the only one that holds prose."""
     pair_field: str | None = None
@@ -49,6 +49,10 @@ class LabelledData:
     """Default: from each file's name or content."""
     encoding: str | None = None
     """Of text files that are neither UTF-8 nor UTF-16, such as cp1252."""
+    trust_labels: bool = False
+    """Accept labels that look like mistakes: two spellings of one class, a row of totals, or large values."""
+    allow_lossy: bool = False
+    """Accept a tokenizer that loses over 1% of the text."""
 
 
 @dataclass

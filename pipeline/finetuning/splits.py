@@ -9,14 +9,17 @@ import numpy as np
 import xxhash
 
 from data_prep.common.errors import UserError
-from data_prep.common.notices import log
 from data_prep.copies import minhash
 from pipeline.finetuning.examples import Example, refuse, shown
 from pipeline.finetuning.kinds.classification import OneLabel, other_task
 from pipeline.finetuning.kinds.kind import Kind
 from pipeline.finetuning.settings import DEFAULT_VALIDATION_SHARE, FinetuneConfig
+from pipeline.training.task import NEW_RUN, Earlier
 
 VALIDATION = "validation"
+# Of how files become splits. A run and its branches keep the one that it began with. Version 1 left a ClassLabel's
+# numbers as they are, and kept near-copies together only if data.validation_group named the text.
+DATA_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -27,14 +30,12 @@ class Leak:
     count: int
     size: int
     first: str
-    is_held_out: bool
 
     def __str__(self) -> str:
-        mend = " To keep near-copies on one side, set data.validation_group to the text's field."
         return (
             f"{self.count:,} of the {self.size:,} {self.name} texts are also training texts, or nearly "
             f"({self.count / self.size:.1%}; the first: {self.first}), so their scores look better than they are."
-        ) + mend * self.is_held_out
+        )
 
 
 @dataclass(frozen=True)
@@ -44,26 +45,34 @@ class Splits:
     others: dict[str, list[Example]]  # eval.sets
     classes: list[str]  # none for text-to-text and regression
     leaks: list[Leak]
+    version: int = DATA_VERSION
 
 
-def load_splits(config: FinetuneConfig, kind: type[Kind]) -> Splits:
+def load_splits(config: FinetuneConfig, kind: type[Kind], earlier: Earlier = NEW_RUN) -> Splits:
     data = config.data
-    train = kind.reader(data).read(str(data.train))
-    if config.task == "auto" and kind.reader is OneLabel:
+    version = earlier.run.settings["data.version"] if earlier.run else DATA_VERSION
+    train = kind.reader(data, names_classes=version > 1).read(str(data.train))
+    if config.task == "auto" and kind.reader is OneLabel and not earlier.is_resumed:
         looks = other_task({example.label for example in train})
         if looks:
-            log.warning(f"this run is {kind.name}, but its labels look like {looks}.")
+            raise UserError(f"The labels look like {looks}. To take them as they are, set task={kind.name}.")
     classes = kind.classes_of(train, data.label_field)
-    reader = kind.reader(replace(data, validation_group=None))
-    if data.validation:
-        validation = reader.read(data.validation)
-    else:
-        share = data.validation_share or DEFAULT_VALIDATION_SHARE
-        train, validation = held_out(_with_near_copies_grouped(train), share, kind.classes_in)
-        if not validation:
-            few = f"groups ('{data.validation_group}')" if data.validation_group else "examples"
-            raise UserError(f"{data.train} has too few {few} to hold some out. Add more, or set data.validation.")
+    reader = kind.reader(replace(data, validation_group=None), names_classes=version > 1)
+    validation = reader.read(data.validation) if data.validation else []
     others = {name: reader.read(inputs) for name, inputs in config.eval.sets.items()}
+    for name, examples in [("train", train), (VALIDATION, validation), *others.items()]:
+        mistake = examples and kind(classes).check(examples, name)
+        if mistake and not (data.trust_labels or earlier.is_resumed):
+            raise UserError(f"{mistake} If the labels are as meant, set data.trust_labels=true.")
+
+    if not data.validation:
+        if version > 1 or all(example.is_grouped_by_text for example in train):
+            train = _with_near_copies_grouped(train)
+        share = data.validation_share or DEFAULT_VALIDATION_SHARE
+        train, validation = held_out(train, share, kind.classes_in, spares_large=version > 1)
+        if not validation:
+            few = f"groups ('{data.validation_group}')" if data.validation_group else "examples that differ enough"
+            raise UserError(f"{data.train} has too few {few} to hold some out. Add more, or set data.validation.")
     sets = [(VALIDATION, validation), *others.items()]
     known = set(classes)
     for _, examples in sets:
@@ -72,16 +81,16 @@ def load_splits(config: FinetuneConfig, kind: type[Kind]) -> Splits:
             label = min(set(kind.classes_in(unknown[0])) - known)
             problem = f"the label{shown(label)} never occurs in {data.train}"
             refuse(unknown, problem, "Mend its spelling, add training examples of it")
-    for name, examples in [("train", train), *sets]:
-        kind(classes).check(examples, name)
-    return Splits(train, validation, others, classes, list(_leaks(train, sets, is_held_out=not data.validation)))
+    return Splits(train, validation, others, classes, list(_leaks(train, sets)), version)
 
 
 def held_out(
-    examples: Sequence[Example], share: float, classes_in: Callable[[Example], Sequence[str]]
+    examples: Sequence[Example], share: float, classes_in: Callable[[Example], Sequence[str]], spares_large: bool = True
 ) -> tuple[list[Example], list[Example]]:
     """Split into train and validation, whatever the seed and the order. A group or a text stays on one side."""
-    keys = [example.group or "\0".join(example.texts) for example in examples]
+    keys = [example.group_key for example in examples]
+    # Texts from one template may be a group of most of the set, which would leave little to train on.
+    large = {key for key, size in Counter(keys).items() if spares_large and size > max(1, 2 * share * len(keys))}
     counts = Counter(label for example in examples for label in classes_in(example))
     labels_of: dict[str, set[str]] = defaultdict(set)
     for key, example in zip(keys, examples, strict=True):
@@ -91,7 +100,7 @@ def held_out(
         strata[min(labels, key=lambda label: (counts[label], label), default="")].append(key)
     chosen: set[str] = set()
     for members in strata.values():
-        members.sort(key=lambda key: xxhash.xxh3_64_intdigest(key.encode()))
+        members.sort(key=lambda key: (key in large, xxhash.xxh3_64_intdigest(key.encode())))
         chosen.update(members[: min(len(members) - 1, max(1, round(share * len(members))))])
     trained = {label for key, labels in labels_of.items() if key not in chosen for label in labels}
     chosen = {key for key in chosen if labels_of[key] <= trained}  # a text with two labels may take a class along
@@ -100,12 +109,12 @@ def held_out(
 
 
 def _with_near_copies_grouped(examples: list[Example]) -> list[Example]:
-    """Where data.validation_group names the text itself, near-copies of a text are one group."""
-    if not all(example.is_grouped_by_text for example in examples):
-        return examples
-    texts = sorted({example.group for example in examples})
-    signatures = minhash.signatures(texts)
-    parents = list(range(len(texts)))
+    """Join the groups that hold near-copies of one text, under the least of their keys."""
+    by_text = all(example.is_grouped_by_text for example in examples)  # then a pair goes by that one of its texts
+    members = sorted({(example.group_key, example.group if by_text else example.text) for example in examples})
+    signatures = minhash.signatures([text for _, text in members])
+    firsts: dict[str, int] = {}
+    parents = [firsts.setdefault(key, number) for number, (key, _) in enumerate(members)]
 
     def root(number: int) -> int:
         while parents[number] != number:
@@ -119,15 +128,14 @@ def _with_near_copies_grouped(examples: list[Example]) -> list[Example]:
         for pair in pairs[minhash.are_similar(signatures[pairs[:, 0]], signatures[pairs[:, 1]], minhash.THRESHOLD)]:
             first, second = sorted(map(root, pair.tolist()))
             parents[second] = first
-    groups = {text: texts[root(number)] for number, text in enumerate(texts)}
-    return [replace(example, group=groups[example.group]) for example in examples]
+    return [replace(example, group=members[root(firsts[example.group_key])][0]) for example in examples]
 
 
-def _leaks(train: list[Example], sets: list[tuple[str, list[Example]]], is_held_out: bool) -> Iterator[Leak]:
+def _leaks(train: list[Example], sets: list[tuple[str, list[Example]]]) -> Iterator[Leak]:
     texts = [example.text for _, examples in sets for example in examples]
     verdicts = iter(minhash.near_copies(texts, [example.text for example in train]))
     for name, examples in sets:
         own = zip(examples, islice(verdicts, len(examples)), strict=True)
         leaked = [example for example, is_copy in own if is_copy]
         if leaked:
-            yield Leak(name, len(leaked), len(examples), leaked[0].place, is_held_out and examples is sets[0][1])
+            yield Leak(name, len(leaked), len(examples), leaked[0].place)

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from functools import cache, partial
 from math import ceil
 
+from transformers import PreTrainedTokenizerBase
+
+from data_prep.building.counts import MAX_LOST_SHARE
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
+from data_prep.tokenizing.encoder import lost_letters
 from pipeline.batch import RowShape
 from pipeline.data.hashing import HASH_VERSION
 from pipeline.finetuning import model as fitting
@@ -19,11 +23,13 @@ from pipeline.finetuning.splits import load_splits
 from pipeline.model import architecture as shape
 from pipeline.model.build import ModelSpec
 from pipeline.model.scorer import Scoring
-from pipeline.objectives.base import MANY_UNKNOWN, unknown_id
+from pipeline.objectives.base import unknown_id
 from pipeline.training.task import NEW_RUN, Earlier, Phase, Task
 
 # They say how to read the examples, whose fingerprints stand in for them on resume.
 READING = ("validation_share", "validation_group", "text_field", "pair_field", "label_field", "format", "encoding")
+CONSENTS = ("trust_labels", "allow_lossy")  # they change no result
+SAMPLE_TEXTS = 500
 
 
 def finetuning_task(config: FinetuneConfig, earlier: Earlier = NEW_RUN) -> Task:
@@ -32,7 +38,7 @@ def finetuning_task(config: FinetuneConfig, earlier: Earlier = NEW_RUN) -> Task:
     generates = task == TEXT_TO_TEXT
     if config.data.max_target_length and not generates:
         raise UserError(f"data.max_target_length is for text-to-text, and this run is {task}. Drop it.")
-    splits = load_splits(config, fitting.KINDS[task])
+    splits = load_splits(config, fitting.KINDS[task], earlier)
     for leak in splits.leaks:
         log.warning(str(leak))
     kind = fitting.KINDS[task](fitting.name_classes(architecture, fitting.KINDS[task], splits.classes))
@@ -42,6 +48,10 @@ def finetuning_task(config: FinetuneConfig, earlier: Earlier = NEW_RUN) -> Task:
     skeleton = shape.skeleton(architecture, kind.family, config.model)
     encoder = fitting.encoder_for(skeleton, tokenizer, config.data, config.model.positions or DEFAULT_MAX_LENGTH)
     train = kind.encode(encoder, splits.train)
+    if not (config.data.allow_lossy or earlier.is_resumed):
+        _refuse_lost_text(tokenizer, "texts", [example.text for example in splits.train])
+        if generates:
+            _refuse_lost_text(tokenizer, "targets", [example.label for example in splits.train])
     sets = [
         LabelledSet(name, examples, kind, encoder, config.folder)
         for name, examples in [(None, splits.validation), *splits.others.items()]
@@ -50,8 +60,10 @@ def finetuning_task(config: FinetuneConfig, earlier: Earlier = NEW_RUN) -> Task:
     lengths = train.lengths
     places = [splits.train[number].place for number in train.owners or range(len(train))]
     longest_target = int(lengths[:, 1].max())
-    most_tokens = min(encoder.max_target_length, 2 * longest_target)
-    generation = fitting.greedy_generation(architecture, most_tokens) if generates else None
+    generation = None
+    if generates:
+        most_tokens = min(encoder.max_target_length, 2 * longest_target)
+        generation = fitting.greedy_generation(skeleton, train.columns["labels"][0].tolist(), most_tokens)
 
     @cache
     def source(batch_size: int) -> ExampleSource:
@@ -75,16 +87,17 @@ def finetuning_task(config: FinetuneConfig, earlier: Earlier = NEW_RUN) -> Task:
         weights={fingerprints["train"]: 1.0},
         make_source=lambda segment: source(segment.batch_size),
     )
-    result = Task(
+    return Task(
         model=ModelSpec(config.model, architecture, kind.family, tokenizer, generation=generation),
         phases=[phase],
         validation=[*sets],
         identity={
-            **{f"data.{name}": None for name in READING},
+            **{f"data.{name}": None for name in (*READING, *CONSENTS)},
             **{f"data.{name}": f"examples {digest}" for name, digest in fingerprints.items()},
             "data.max_length": encoder.max_length,
             "data.max_target_length": encoder.max_target_length if generates else None,
             "data.order": [HASH_VERSION, ORDER_VERSION],
+            "data.version": splits.version,
             "task": task,
             "model.classes": sorted(kind.classes),  # under model, so that a branch cannot change them
         },
@@ -100,28 +113,33 @@ def finetuning_task(config: FinetuneConfig, earlier: Earlier = NEW_RUN) -> Task:
         announce=announce,
         exports_best=True,
         report_tables=partial(class_tables, config.folder),
+        leads_by_chance=partial(is_within_noise, config.folder) if config.eval.prefer_last else lambda *_: False,
     )
-    if config.eval.prefer_last:
-        result.leads_by_chance = partial(is_within_noise, config.folder)
-    return result
+
+
+def _refuse_lost_text(tokenizer: PreTrainedTokenizerBase, what: str, texts: list[str]) -> None:
+    sample = sorted(texts)[:: ceil(len(texts) / SAMPLE_TEXTS)]
+    rows = tokenizer(sample, add_special_tokens=False, verbose=False)["input_ids"]
+    unknown = unknown_id(tokenizer)
+    unknown_share = sum(ids.count(unknown) for ids in rows) / max(1, sum(map(len, rows)))
+    spelt = tokenizer.batch_decode([[number for number in ids if number != unknown] for ids in rows])
+    lost_share = lost_letters("\n".join(sample), "\n".join(spelt))
+    if max(unknown_share, lost_share) > MAX_LOST_SHARE:
+        raise UserError(
+            f"The model's tokenizer loses or changes {lost_share:.1%} of the letters of the training {what}, case "
+            f"aside, and {unknown_share:.1%} of their tokens are unknown to it. Choose a model for this kind of text. "
+            "If the loss is meant, set data.allow_lossy=true."
+        )
 
 
 def _describe_set(encoder: ExampleEncoder, name: str, examples: Sequence[Example], encoded: Encoded) -> None:
-    unknown = unknown_id(encoder.tokenizer)
-    text_tokens = encoded.lengths[:, 0].sum() - len(encoded) * encoder.tokenizer.num_special_tokens_to_add()
-    lost_share = sum((ids == unknown).sum() for ids in encoded.columns["input_ids"]) / max(1, text_tokens)
-    if lost_share > MANY_UNKNOWN:
-        log.warning(f"{lost_share:.0%} of the {name} tokens are unknown to the tokenizer. Try another model.")
     line = f"{name}: {len(examples):,} examples, {encoded.cut_inputs:,} ({encoded.cut_inputs / len(examples):.1%})"
     line += f" {'split into windows of' if encoded.owners else 'truncated to'} {encoder.max_length} tokens"
-    if not encoded.lengths[:, 1].any():
-        log.info(line)
-        return
-    share = encoded.cut_targets / len(examples)
-    log.info(f"{line}; {encoded.cut_targets:,} targets ({share:.1%}) truncated to {encoder.max_target_length}")
-    lost = [example for example, ids in zip(examples, encoded.columns["labels"], strict=True) if unknown in ids]
-    if unknown is not None and lost:
-        log.warning(
-            f"{len(lost):,} {name} targets hold characters that the tokenizer lacks, which the model "
-            f"can never generate (the first: {lost[0].place})."
-        )
+    if encoded.lengths[:, 1].any():
+        share = encoded.cut_targets / len(examples)
+        line += f"; {encoded.cut_targets:,} targets ({share:.1%}) truncated to {encoder.max_target_length}"
+        unknown = unknown_id(encoder.tokenizer)
+        lost = [example for example, ids in zip(examples, encoded.columns["labels"], strict=True) if unknown in ids]
+        if lost:
+            line += f", and {len(lost):,} with characters that the model cannot generate (the first: {lost[0].place})"
+    log.info(line)

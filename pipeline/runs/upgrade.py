@@ -102,6 +102,8 @@ def _from_version_1(stored: Json, run_folder: Path) -> Json:
             stored["loop"] = {}
 
     settings.pop("data.masks", None)
+    if is_finetuning:
+        settings["data.version"] = 1
     record["asked"] = _asked_in_version_1(run_folder, settings)
     record["preset"] = None
     record["defaults"] = SHARED_DEFAULTS | (FINETUNING_DEFAULTS if is_finetuning else PRETRAINING_DEFAULTS)

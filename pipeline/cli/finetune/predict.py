@@ -55,7 +55,9 @@ def main(arguments: Sequence[str]) -> None:
     precision = config.train.precision
     predictor = Predictor(config, options.batch_size, None if precision == "auto" else precision)
     check_reading(config.data, predictor.kind.name)
-    reader = predictor.kind.reader(config.data, needs_labels="data.label_field" in given)
+    classes = predictor.kind.classes
+    has_learnt_numbers = bool(classes) and all(map(str.isdecimal, classes))
+    reader = predictor.kind.reader(config.data, "data.label_field" in given, names_classes=not has_learnt_numbers)
     metrics = predict(predictor, reader, options.inputs, options.out)
     if metrics:
         report("\n".join(f"{name} {figure(value)}" for name, value in metrics.items()))

@@ -2,9 +2,8 @@
 
 import math
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch.nn import functional
@@ -18,7 +17,7 @@ from pipeline.config.families import CLASSIFIER
 from pipeline.finetuning.conll import SUFFIX, TAG_FIELDS, WORD_FIELDS
 from pipeline.finetuning.encoding import Encoded, ExampleEncoder
 from pipeline.finetuning.example_scores import Scores
-from pipeline.finetuning.examples import Example, shown, spelling
+from pipeline.finetuning.examples import Example, meaning, ordered_classes, spelling
 from pipeline.finetuning.kinds.kind import Answer, Kind, Reader
 from pipeline.finetuning.settings import CLASSIFICATION
 from pipeline.model.scorer import Scorer
@@ -78,7 +77,7 @@ class Classification(Kind):
         if lone:  # often a slip of the pen, or a table's row of totals
             first = lone[0].place
             log.warning(f"{len(lone):,} of the {len(counts):,} classes have one example (the first: {first}).")
-        return ordered_classes((example.label, example.place) for example in train)
+        return ordered_classes(counts)
 
     @staticmethod
     def classes_in(example: Example) -> Sequence[str]:
@@ -98,25 +97,9 @@ class Classification(Kind):
         return self.paired_scores("classes", answers, [a == b for a, b in pairs], [[pair] for pair in pairs])
 
 
-def ordered_classes(mentions: Iterable[tuple[str, str]]) -> list[str]:
-    """Sort labels, given with their places, and warn of those that differ only in spelling."""
-    places: dict[str, str] = {}
-    for label, place in mentions:
-        places.setdefault(label, place)
-    spellings: dict[object, str] = {}
-    for label, place in places.items():
-        earlier = spellings.setdefault(_meaning(label), label)
-        if earlier != label:
-            log.warning(
-                f"the labels{shown(earlier)} ({places[earlier]}) and{shown(label)} ({place}) differ only in "
-                "spelling, and count as two classes."
-            )
-    return sorted(places, key=lambda label: (_meaning(label), label))
-
-
 def other_task(labels: set[str]) -> str | None:
     """Say what these single labels look like, if not like classes or texts."""
-    numbers = [_meaning(label)[0] for label in labels]
+    numbers = [meaning(label)[0] for label in labels]
     if len(labels) > MOST_GRADES and math.inf not in numbers and not all(number.is_integer() for number in numbers):
         return "numbers on a scale. To predict those, set task=regression"
     parts = [{part.strip(" '\"") for part in re.split("[,;|]", label.strip("[]"))} for label in labels]
@@ -130,13 +113,3 @@ def other_task(labels: set[str]) -> str | None:
 def _first_list(record: Record, *names: str) -> list[object]:
     values = (fields.lookup(record.fields, name) for name in names)
     return next((value for value in values if isinstance(value, list)), [])
-
-
-def _meaning(label: str) -> tuple[float, str]:
-    """Sort numbers by value and before words. The key is equal for 1 and 1.0, and for 'Spam.' and 'spam'."""
-    try:
-        number = float(label)
-    except ValueError:
-        number = math.nan
-    words = unicodedata.normalize("NFKC", label).casefold().removesuffix(".").split()
-    return (number, "") if math.isfinite(number) else (math.inf, " ".join(words))

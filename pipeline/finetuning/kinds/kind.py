@@ -13,16 +13,26 @@ from data_prep.common.errors import UserError
 from data_prep.common.notices import log
 from data_prep.sources import fields
 from data_prep.sources.discovery import Source, discover
-from data_prep.sources.record import Advance, BadRecord, ReadOptions, Record
+from data_prep.sources.record import SAMPLE_RECORDS, Advance, BadRecord, ReadOptions, Record
 from pipeline.batch import Tensors
 from pipeline.config.families import Family
 from pipeline.finetuning.encoding import Encoded, ExampleEncoder
 from pipeline.finetuning.example_scores import NO_CLASS, Measure, Scores
-from pipeline.finetuning.examples import Example, Label, naming_our_flags, refuse, spelling, text_fields
+from pipeline.finetuning.examples import (
+    Example,
+    Label,
+    class_names,
+    meaning,
+    named,
+    naming_our_flags,
+    refuse,
+    shown,
+    spelling,
+    text_fields,
+)
 from pipeline.finetuning.settings import LabelledData
 from pipeline.model.scorer import Scorer
 
-SAMPLE_RECORDS = 50
 Pair = tuple[str | None, str | None]  # what was expected, and what was predicted in its place
 
 
@@ -38,9 +48,12 @@ class Answer(NamedTuple):
 class Reader(ABC):
     """Reads labelled files into examples."""
 
-    def __init__(self, config: LabelledData, needs_labels: bool = True) -> None:
+    takes_names: ClassVar[bool] = True
+
+    def __init__(self, config: LabelledData, needs_labels: bool = True, names_classes: bool = True) -> None:
         self.config = config
         self.needs_labels = needs_labels
+        self.names_classes = names_classes and self.takes_names  # in place of a ClassLabel's numbers
 
     @abstractmethod
     def label(self, record: Record) -> Label | None:
@@ -86,8 +99,10 @@ class Reader(ABC):
                 parse = self.parser(sample)
                 if group:
                     fields.require_field(sample, group, "--data.validation_group")
+                classes = class_names(source) if self.names_classes else {}
                 for record in chain(sample, records):
-                    example = parse(record)
+                    labels = {name: named(record.fields[name], names) for name, names in classes.items()}
+                    example = parse(replace(record, fields={**record.fields, **labels}) if labels else record)
                     yield record, replace(example, group=_group(record, group)) if group else example
 
     def records(self, source: Source, advance: Advance) -> Iterator[Record]:
@@ -126,8 +141,22 @@ class Kind(ABC):
     def classes_in(example: Example) -> Sequence[str]:
         return ()
 
-    def check(self, examples: Sequence[Example], name: str) -> None:  # noqa: B027
-        """Warn of what is doubtful in a set."""
+    def check(self, examples: Sequence[Example], name: str) -> str | None:
+        """Say what looks like a mistake in a set's labels, and would spoil the result."""
+        places: dict[str, str] = {}
+        spellings: dict[tuple[float, str], str] = {}
+        for example in examples:
+            for label in self.classes_in(example):
+                if label in places:
+                    continue
+                places[label] = example.place
+                other = spellings.setdefault(meaning(label), label)
+                if other != label:
+                    return (
+                        f"The labels{shown(other)} ({places[other]}) and{shown(label)} ({example.place}) differ only "
+                        "in spelling, and would count as two classes. Write them alike."
+                    )
+        return None
 
     @abstractmethod
     def encode(self, encoder: ExampleEncoder, examples: Sequence[Example]) -> Encoded:

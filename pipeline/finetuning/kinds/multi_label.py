@@ -12,8 +12,7 @@ from pipeline.batch import Tensors
 from pipeline.config.families import MULTI_LABELLER
 from pipeline.finetuning.encoding import Encoded, ExampleEncoder
 from pipeline.finetuning.example_scores import Scores
-from pipeline.finetuning.examples import Example, is_missing, items_in, spelling
-from pipeline.finetuning.kinds.classification import ordered_classes
+from pipeline.finetuning.examples import Example, is_missing, items_in, ordered_classes, spelling
 from pipeline.finetuning.kinds.kind import Answer, Kind, Pair, Reader
 from pipeline.finetuning.settings import MULTI_LABEL
 from pipeline.model.scorer import Scorer, row_losses
@@ -38,8 +37,9 @@ class SeveralLabels(Reader):
         if isinstance(value, Mapping):
             value = [key for key, flag in value.items() if _is_set(flag, record, name)]
         labels = [spelling(item, record, name) for item in items_in(value, r"[,;|\n]")]
-        if len(set(labels)) < len(labels) and set(labels) <= FLAGS.keys():
-            mend = 'give the labels\' names, as in ["a", "c"] or {"a": 1, "b": 0, "c": 1}'
+        is_printed_object = any(label.startswith(("{'", '{"')) for label in labels)
+        if is_printed_object or (len(set(labels)) < len(labels) and set(labels) <= FLAGS.keys()):
+            mend = 'give the labels\' names, as in ["a", "c"] or, in JSON, {"a": 1, "b": 0, "c": 1}'
             raise BadRecord(record.place, f"the field '{name}' holds a row of flags; {mend}")
         return tuple(sorted(set(labels) - {""}))
 
@@ -58,7 +58,7 @@ class MultiLabel(Kind):
         count = len({label for example in train for label in example.label})
         if not 2 <= count <= MOST_CLASSES:
             raise UserError(f"multi-label takes 2 to {MOST_CLASSES:,} classes, and '{field}' holds {count:,}.")
-        return ordered_classes((label, example.place) for example in train for label in example.label)
+        return ordered_classes(label for example in train for label in example.label)
 
     @staticmethod
     def classes_in(example: Example) -> Sequence[str]:

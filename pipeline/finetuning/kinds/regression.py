@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from data_prep.common.errors import UserError
-from data_prep.common.notices import log
 from data_prep.sources import fields
 from data_prep.sources.record import BadRecord, Record
 from pipeline.batch import Tensors
@@ -23,6 +22,8 @@ WITHIN_REACH = 20  # a new head starts near 0, and at a fine-tuning rate it does
 
 
 class OneNumber(Reader):
+    takes_names = False
+
     def label(self, record: Record) -> float | None:
         name = self.config.label_field
         text = spelling(fields.lookup(record.fields, name), record, name)
@@ -47,18 +48,20 @@ class Regression(Kind):
 
     @classmethod
     def classes_of(cls, train: Sequence[Example], field: str) -> list[str]:
-        values = np.array([example.label for example in train])
-        if not np.ptp(values):
+        if len({example.label for example in train}) < 2:
             raise UserError(f"Every training example has the same '{field}'. Regression needs values that differ.")
-        size = np.sqrt(np.mean(values**2))
-        if size > WITHIN_REACH:
-            log.warning(f"values of about {size:.3g} are slow to learn. Scale '{field}' to between -5 and 5.")
         return []
 
-    def check(self, examples: Sequence[Example], name: str) -> None:
-        *others, last = (example.label for example in examples)
-        if others and abs(last) > abs(np.median(others)) > 0 and math.isclose(last, sum(others), rel_tol=1e-4):
-            log.warning(f"{examples[-1].place} holds the sum of the other {name} values. Is it a row of totals?")
+    def check(self, examples: Sequence[Example], name: str) -> str | None:
+        values = np.array([example.label for example in examples])
+        others = values[:-1]
+        last = values[-1]
+        if abs(last) > abs(others).max(initial=0) > 0 and math.isclose(last, sum(others), rel_tol=1e-4):
+            return f"{examples[-1].place} holds the sum of the other {name} values. Remove that row of totals."
+        size = np.sqrt(np.mean(values**2))
+        if name == "train" and size > WITHIN_REACH:
+            return f"A new head does not reach values of about {size:.3g}. Scale the labels to between -5 and 5."
+        return None
 
     def encode(self, encoder: ExampleEncoder, examples: Sequence[Example]) -> Encoded:
         return encoder.rows(examples, [np.array([example.label or 0], np.float32) for example in examples])

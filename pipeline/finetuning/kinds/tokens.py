@@ -20,9 +20,8 @@ from pipeline.config.families import TAGGER
 from pipeline.finetuning.conll import TAG_FIELDS, WORD_FIELDS, Sentence, holds_running_text, read_conll
 from pipeline.finetuning.encoding import CHUNK, Column, Encoded, ExampleEncoder
 from pipeline.finetuning.example_scores import Scores
-from pipeline.finetuning.examples import PLACES_SHOWN, Example, is_missing, items_in, shown, spelling
+from pipeline.finetuning.examples import PLACES_SHOWN, Example, is_missing, items_in, ordered_classes, shown, spelling
 from pipeline.finetuning.kinds.alignment import Frame, split_words, windows
-from pipeline.finetuning.kinds.classification import ordered_classes
 from pipeline.finetuning.kinds.entities import OUTSIDE, entities, is_entity_tag, marks_entities, role
 from pipeline.finetuning.kinds.kind import Answer, Kind, Pair, Reader, most_common
 from pipeline.finetuning.settings import TOKENS
@@ -122,17 +121,15 @@ class Tokens(Kind):
             raise UserError(f"{firsts[odd[0]]}: the tag{shown(odd[0])} is neither O nor like B-TYPE. Mend it.")
         if not marks_entities(firsts) and (OUTSIDE in firsts or all(tag.isdecimal() for tag in firsts)):
             log.warning("these tags are scored word by word. For entity F1, write them like B-PER, I-PER and O.")
-        return ordered_classes(firsts.items())
+        return ordered_classes(firsts)
 
     @staticmethod
     def classes_in(example: Example) -> Sequence[str]:
         return example.label
 
-    def check(self, examples: Sequence[Example], name: str) -> None:
+    def check(self, examples: Sequence[Example], name: str) -> str | None:
         """Warn of broken sequences. Published sets have them too, and their scores count them as seqeval does."""
-        if not self.has_entities:
-            return
-        spans = [(example, span) for example in examples for span in entities(example.label)]
+        spans = [(example, span) for example in examples if self.has_entities for span in entities(example.label)]
         faults = []
         for edge, marks in enumerate(("BS", "ES")):
             unmarked = [(e, span[edge]) for e, span in spans if role(e.label[span[edge]]) not in marks]
@@ -145,6 +142,7 @@ class Tokens(Kind):
                 f"the {name} tags are broken in {len(faults):,} places, where an entity lacks its first or "
                 f"last tag. It counts as one all the same: {places}{'; ...' * (len(faults) > PLACES_SHOWN)}"
             )
+        return super().check(examples, name)
 
     def encode(self, encoder: ExampleEncoder, examples: Sequence[Example]) -> Encoded:
         frame = Frame(encoder.tokenizer, encoder.input_names)

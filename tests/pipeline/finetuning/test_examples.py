@@ -1,6 +1,8 @@
 import random
 from collections import Counter
+from types import SimpleNamespace
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -12,9 +14,12 @@ from pipeline.config.loader import load_config
 from pipeline.finetuning.examples import Example
 from pipeline.finetuning.kinds.classification import Classification, OneLabel
 from pipeline.finetuning.kinds.multi_label import SeveralLabels
-from pipeline.finetuning.kinds.regression import OneNumber, Regression
+from pipeline.finetuning.kinds.regression import OneNumber
+from pipeline.finetuning.kinds.tokens import TaggedWords
+from pipeline.finetuning.model import KINDS
 from pipeline.finetuning.settings import FinetuneConfig, LabelledData
 from pipeline.finetuning.splits import held_out, load_splits
+from pipeline.training.task import NEW_RUN, Earlier
 from tests.pipeline.finetuning.labelled import MAKERS, graded, records, write
 
 STRATA = Classification.classes_in
@@ -24,10 +29,12 @@ def read(path, **options):
     return [(*example.texts, example.label) for example in OneLabel(LabelledData(**options)).read(str(path))]
 
 
-def splits(tmp_path, train, validation=None):
-    data = {"train": write(tmp_path / "train.jsonl", train)}
+def splits(tmp_path, train, validation=None, task="auto", earlier=NEW_RUN, **data):
+    data |= {"train": write(tmp_path / "train.jsonl", train)}
     data |= {"validation": write(tmp_path / "dev.jsonl", validation)} if validation else {}
-    return load_splits(load_config(FinetuneConfig, {"data": data}), Classification)
+    return load_splits(
+        load_config(FinetuneConfig, {"data": data, "task": task}), KINDS.get(task, Classification), earlier
+    )
 
 
 @pytest.mark.parametrize(
@@ -103,16 +110,15 @@ def test_a_readers_advice_names_the_setting_of_finetune_and_works(tmp_path):
 
 
 def test_a_label_seen_only_in_validation_is_named_with_its_line(tmp_path):
-    with pytest.raises(UserError, match=r"dev\.jsonl, line 4: the label 'na' never occurs in .*train\.jsonl"):
-        splits(tmp_path, records(), [*records(3, seed=1), {"text": "x", "label": "na"}])
+    with pytest.raises(UserError, match=r"dev\.jsonl, line 4: the label 'none' never occurs in .*train\.jsonl"):
+        splits(tmp_path, records(), [*records(3, seed=1), {"text": "x", "label": "none"}])
 
 
-def test_doubtful_data_is_warned_of(tmp_path, capsys):
+def test_doubtful_classes_may_be_meant(tmp_path, capsys):
     train = [{"text": f"t{n}", "label": label} for n, label in enumerate(["10", "2", "Spam.", "spam", "2.0"])]
-    found = splits(tmp_path, train, train[:1])
+    found = splits(tmp_path, train, train[:1], trust_labels=True)
     assert found.classes == ["2", "2.0", "10", "Spam.", "spam"]
     notices = capsys.readouterr().err
-    assert notices.count("differ only in spelling") == 2
     assert "5 of the 5 classes have one example" in notices
     assert "1 of the 1 validation texts are also training texts" in str(found.leaks[0])
 
@@ -134,9 +140,11 @@ def test_records_of_another_task_are_refused_with_its_name(tmp_path, task):
 @pytest.mark.parametrize(
     ("labels", "task"), [([n / 2 for n in range(8)], "regression"), (["a", "b", "a, b"], "multi-label")]
 )
-def test_auto_names_the_likelier_task(tmp_path, capsys, labels, task):
-    splits(tmp_path, [row | {"label": labels[n % len(labels)]} for n, row in enumerate(graded())])
-    assert f"set task={task}" in capsys.readouterr().err
+def test_auto_refuses_labels_of_a_likelier_task(tmp_path, labels, task):
+    rows = [row | {"label": labels[n % len(labels)]} for n, row in enumerate(graded())]
+    with pytest.raises(UserError, match=f"set task={task}.*set task=classification"):
+        splits(tmp_path, rows)
+    assert len(splits(tmp_path, rows, task="classification").classes) == len(labels)
 
 
 def test_the_split_is_stratified_and_the_same_in_every_release():
@@ -164,6 +172,9 @@ def test_a_split_loses_nothing_leaks_nothing_and_ignores_order(pairs, share):
         ("a.jsonl", '{"text": "x", "label": {"a": 1, "b": true, "c": 0}}\n{"text": "y", "label": {"a": 0}}', "label"),
         ("a.csv", 'text,label\nx,"a, b"\ny,\n', "label"),
         ("a.csv", "text,label\nx,\"['a', 'b']\"\ny,[]\n", "label"),
+        ("a.csv", "text,label\nx,\"('a', 'b')\"\ny,()\n", "label"),
+        ("a.csv", "text,label\nx,\"{'b', 'a'}\"\ny,set()\n", "label"),
+        ("a.csv", "text,label\nx,\"[np.str_('a'), np.str_('b')]\"\ny,[]\n", "label"),
         ("a.csv", "text,label\nx,b|a\ny,\n", "label"),
         ("a.csv", "text,a,b,c\nx,1,TRUE,0\ny,0,,0.0\n", "a,b,c"),
     ],
@@ -178,6 +189,7 @@ def test_several_labels_may_be_written_in_the_usual_ways(tmp_path, name, content
     ("reader", "label", "message"),
     [
         (SeveralLabels, [0, 1, 0], "a row of flags"),
+        (SeveralLabels, "{'a': 1, 'b': 0}", "a row of flags"),
         (SeveralLabels, {"a": 0.7}, "neither 0 nor 1"),
         (SeveralLabels, None, "is missing"),
         (OneNumber, "3,5", "decimal point"),
@@ -191,7 +203,7 @@ def test_a_label_that_could_be_misread_is_refused(tmp_path, reader, label, messa
         reader(LabelledData()).read(write(tmp_path / "a.jsonl", rows))
 
 
-def test_a_group_keeps_marked_copies_of_a_sentence_on_one_side(tmp_path):
+def test_marked_copies_of_a_sentence_stay_on_one_side(tmp_path):
     rng, rows = random.Random(0), []
     for document in range(40):
         words = [f"w{rng.randrange(999)}" for _ in range(60)]
@@ -199,22 +211,53 @@ def test_a_group_keeps_marked_copies_of_a_sentence_on_one_side(tmp_path):
             text = " ".join([*words[:marked], f"[[ {words[marked]} ]]", *words[marked + 1 :], "more" * (marked % 2)])
             rows.append({"text": text, "label": "ab"[marked % 2], "meta": {"document": document}})
 
-    def split(rows, group):
-        data = {"train": write(tmp_path / "a.jsonl", rows), "validation_group": group}
-        return load_splits(load_config(FinetuneConfig, {"data": data}), Classification)
-
-    (leak,) = split(rows, None).leaks
-    assert leak.count == leak.size == 16 and "data.validation_group" in str(leak)
-    for group in ("text", "meta.document"):
-        found = split(rows, group)
+    for group in (None, "text", "meta.document"):
+        found = splits(tmp_path, rows, validation_group=group)
         assert not found.leaks and len(found.validation) == 16
-        assert {e.texts for e in split(rows[::-1], group).validation} == {e.texts for e in found.validation}
+        backwards = splits(tmp_path, rows[::-1], validation_group=group)
+        assert {e.texts for e in backwards.validation} == {e.texts for e in found.validation}
+    assert not splits(tmp_path, [row | {"id": n // 2} for n, row in enumerate(rows)], validation_group="id").leaks
     with pytest.raises(UserError, match=r"no field 'id'. Give --data.validation_group"):
-        split(rows, "id")
+        splits(tmp_path, rows, validation_group="id")
+
+    released = Earlier(SimpleNamespace(settings={"data.version": 1}))  # a branch of it, too, keeps its split
+    (leak,) = splits(tmp_path, rows, earlier=released).leaks
+    assert leak.count == leak.size == 16
+    assert not splits(tmp_path, rows, earlier=released, validation_group="text").leaks
 
 
-def test_a_row_of_totals_is_warned_of(capsys):
-    examples = [Example(("x",), value, f"line {line}") for line, value in enumerate([1.5, 2.0, 0.5, 4.0], 2)]
-    for count in (3, 4):
-        Regression().check(examples[:count], "train")
-    assert capsys.readouterr().err.startswith("Warning: line 5 holds the sum")
+def test_a_group_of_most_examples_is_trained_on():
+    for name in "abcdefgh":
+        examples = [Example((f"t{n}",), "x", "", group=name * (n > 3)) for n in range(40)]
+        assert len(held_out(examples, 0.25, STRATA)[1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("task", "labels", "message"),
+    [
+        ("classification", ["Spam.", "ham", "spam"] * 2, r"'Spam.' \(.*line 1\) and 'spam' \(.*line 3\) differ only"),
+        ("multi-label", [["2"], ["3", "2.0"]] * 3, "differ only in spelling"),
+        ("regression", [1.5, 2.0, 0.5, 4.0], "line 4 holds the sum"),
+        ("regression", [1500, 2000, 500, 700], "Scale the labels"),
+    ],
+)
+def test_labels_that_look_like_mistakes_are_refused_unless_they_are_meant(tmp_path, task, labels, message):
+    rows = [{"text": f"t{number}", "label": label} for number, label in enumerate(labels)]
+    with pytest.raises(UserError, match=f"{message}.*data.trust_labels=true"):
+        splits(tmp_path, rows, task=task)
+    meant = splits(tmp_path, rows, task=task, trust_labels=True)
+    resumed = Earlier(SimpleNamespace(settings={"data.version": meant.version}), is_resumed=True)
+    assert splits(tmp_path, rows, task=task, earlier=resumed) == meant
+
+
+def test_a_class_label_gives_its_names(tmp_path):
+    names = datasets.ClassLabel(names=["O", "B-PER"])
+    features = datasets.Features(text=datasets.Value("string"), label=names, tags=datasets.List(names))
+    table = datasets.Dataset.from_dict({"text": ["a b"] * 2, "label": [1, -1], "tags": [[1, 0]] * 2}, features=features)
+    table.to_parquet(tmp_path / "a.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    for path in (tmp_path / "a.parquet", *tmp_path.glob("saved/*.arrow")):
+        for names_classes, labels in ((True, ["B-PER", None]), (False, ["1", "-1"])):
+            reader = OneLabel(LabelledData(), names_classes=names_classes)
+            assert [example.label for _, example in reader.rows(reader.sources(str(path)))] == labels
+        assert TaggedWords(LabelledData()).read(str(path))[0].label == ("B-PER", "O")

@@ -6,13 +6,16 @@ import torch
 import transformers
 from sklearn.metrics import f1_score
 
+from blocktrain import UserError
 from pipeline.finetuning.class_scores import class_tables
 from pipeline.finetuning.kinds.classification import Classification
+from pipeline.finetuning.model import greedy_generation
 from tests import helpers
 from tests.helpers import column, history, same_weights
 from tests.pipeline.finetuning.labelled import (
     CUES,
     MAKERS,
+    assembled,
     command,
     finetune,
     records,
@@ -22,6 +25,7 @@ from tests.pipeline.finetuning.labelled import (
     tuned,
     write,
 )
+from tests.pipeline.inference import stock
 
 pytestmark = pytest.mark.slow
 
@@ -88,13 +92,48 @@ def test_pairs_are_typed_and_truncated_as_pipeline_does(tmp_path, capsys):
         part.save_pretrained(tmp_path / "bert")
     pairs = [{"first": "the a", "second": row["text"], "label": row["label"]} for row in records(12)]
     path = write(tmp_path / "pairs.jsonl", pairs)
-    fields = {"data__text_field": "first", "data__pair_field": "second", "data__max_length": 12}
+    fields = {
+        "data__text_field": "first",
+        "data__pair_field": "second",
+        "data__max_length": 12,
+        "data__allow_lossy": True,
+    }
     run = finetune(tmp_path, tmp_path / "bert", data__train=path, data__validation=path, train__steps=1, **fields)
     assert_pipeline_agrees(
         run, [{"text": p["first"], "text_pair": p["second"]} for p in pairs], [p["label"] for p in pairs]
     )
     cut = sum(len(pair["second"].split()) + 5 > 12 for pair in pairs)
     assert cut and f"train: 12 examples, {cut} ({cut / 12:.1%}) truncated to 12 tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("hyvää päivää", r"changes 45\.\d% of the letters"), ("hyvaa ☃", "33.3% of their tokens")]
+)
+def test_a_tokenizer_that_loses_the_text_is_refused_unless_that_is_meant(tmp_path, text, message):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "hyvaa", "paivaa", "1", "2"]
+    tokenizer = transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)})
+    for part in (tokenizer, transformers.BertModel(transformers.BertConfig(vocab_size=9, **helpers.ENCODER))):
+        part.save_pretrained(tmp_path / "bert")
+    path = write(tmp_path / "a.jsonl", [{"text": f"{text} {label}", "label": label} for label in (1, 2)])
+    with pytest.raises(UserError, match=f"{message}.*data.allow_lossy=true"):
+        assembled(tmp_path, tmp_path / "bert", data__train=path, data__validation=path)
+    assembled(tmp_path, tmp_path / "bert", data__train=path, data__validation=path, data__allow_lossy=True)
+
+
+def test_mbart_generates_from_the_token_that_training_starts_from(tmp_path):
+    config = transformers.MBartConfig(decoder_start_token_id=7, forced_bos_token_id=8, **stock.SHAPES["bart"])
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.MBartForConditionalGeneration(transformers.AutoConfig.from_pretrained(tmp_path))
+    generation = greedy_generation(model, [20, 21, 2, 99], 8)  # the words, EOS and the language's code
+    assert (generation.decoder_start_token_id, generation.forced_bos_token_id) == (99, None)
+
+
+def test_an_encoder_decoder_classifies_texts_that_spell_its_eos(tmp_path, pretrained):
+    rows = [row | {"text": row["text"] + " </s> a" * number} for number, row in enumerate(records(3))]
+    path = write(tmp_path / "a.jsonl", rows)
+    parts = assembled(tmp_path, pretrained("t5"), task="classification", data__train=path, data__validation=path)
+    assert parts.evaluator(0)["eval/loss"] > 0
 
 
 def test_text_to_text_generates_and_a_metric_gets_the_texts(tmp_path, pretrained):

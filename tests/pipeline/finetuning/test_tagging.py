@@ -45,6 +45,11 @@ def test_files_as_people_save_them_give_the_same_sentences(tmp_path, name, conte
     assert [(example.texts, example.label) for example in read(tmp_path / name, content)] == SENTENCES
 
 
+def test_the_annotators_name_is_not_the_tag(tmp_path):
+    (example,) = read(tmp_path / "a.iob2", "# sent_id = 1\n1\tAnna\tB-PER\t-\tmaria\n2\tleft\tO\t-\t-\n")
+    assert (example.texts, example.label) == (("Anna", "left"), ("B-PER", "O"))
+
+
 def test_conllu_has_named_columns_and_lines_that_are_no_words(tmp_path):
     rows = ["1-2 du _ _", "1 de de ADP", "2 le le DET", "2.1 x x X", "3 chat chat NOUN"]
     text = "# newdoc id = a\n# text = du chat\n" + "".join(row.replace(" ", "\t") + "\t_" * 6 + "\n" for row in rows)

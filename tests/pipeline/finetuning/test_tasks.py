@@ -79,7 +79,7 @@ def test_several_labels_are_learnt_and_ready_for_pipeline(pretrained):
 
 def test_minus_one_hundred_is_a_value_like_any_other(tmp_path, pretrained):
     rows = write(tmp_path / "a.jsonl", [row | {"label": -100 * (n % 2)} for n, row in enumerate(records(6))])
-    files = {"data__train": rows, "data__validation": rows, "train__micro_batch_size": 4}
+    files = {"data__train": rows, "data__validation": rows, "data__trust_labels": True, "train__micro_batch_size": 4}
     run = finetune(tmp_path, pretrained("bert"), task="regression", train__steps=1, **files)
     assert [*column(run), column(run, "eval/loss")[0]] == pytest.approx([5000] * 2, rel=0.01)
 
