@@ -238,7 +238,8 @@ def _import_deepspeed() -> Any:
 
     logging.getLogger("DeepSpeed").handlers = [logging.lastResort]  # type: ignore[list-item]  # not standard output
     warnings.filterwarnings("ignore", "`torch.distributed.*_tensor` is deprecated", FutureWarning)  # at every step
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # building it takes 35 s; gloo does as well
+    # Else it takes seconds to probe for compilers, and 35 s to build deepspeed_shm_comm. gloo does as well.
+    deepspeed.ops.__compatible_ops__ = {}
     if (accelerator := deepspeed.get_accelerator()).device_name() == "cpu":
         accelerator.is_fp16_supported = lambda: True  # torch emulates it
     return deepspeed
