@@ -8,7 +8,7 @@ demo: .venv/.base
 
 # Three workers keep two cores busy, since the tests of SLURM and of time-outs mostly wait.
 test: .venv/.dev
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 
 test-quick: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"

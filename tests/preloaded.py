@@ -5,10 +5,20 @@ from importlib import import_module
 
 from pipeline.system.imports import claim_process, importing
 
+MODULES = (
+    "pipeline.training.lifecycle",
+    "pipeline.engines.deepspeed",
+    "pipeline.engines.fsdp",
+    "tests.helpers",
+    "tests.pipeline.launch.real",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # DeepSpeed's first engine imports it, and with it Inductor
+    *(f"transformers.models.{model}.modeling_{model}" for model in ("bert", "gpt2", "llama", "t5")),
+)
+
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA does not survive a fork
+os.fsync = lambda descriptor: None  # as in conftest.py
 claim_process()
 with importing():
-    for module in ("pipeline.training.lifecycle", "tests.helpers", "tests.pipeline.launch.real", "deepspeed"):
+    for module in MODULES:
         import_module(module)
-    for model in ("bert", "gpt2", "llama", "t5"):
-        import_module(f"transformers.models.{model}.modeling_{model}")
+    import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")  # 1,400 patterns

@@ -54,10 +54,12 @@ def slurm_cluster():
 def wait_until(condition, seconds=60):
     """Whether the condition came true in time."""
     deadline = time.monotonic() + seconds
+    pause = 0.02
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.2)
+        time.sleep(pause)
+        pause = min(1.2 * pause, 0.4)
     return True
 
 

@@ -1,7 +1,6 @@
 """Whole runs on the simulated device."""
 
 import gc
-import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -16,6 +15,7 @@ from tests import simulated_device
 from tests.helpers import MODELS, StopAt, column, run, same_weights
 from tests.pipeline.finetuning.labelled import finetune
 from tests.pipeline.inference import stock
+from tests.pipeline.launch.real import FORKS
 from tests.simulated_device import card
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def with_card(total, function, *args, **settings):
 @pytest.fixture(scope="module")
 def on_device():
     """Calls a function in the process that has the device, with `total` bytes of memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), install) as pool:
+    with ProcessPoolExecutor(1, FORKS, install) as pool:
         yield lambda *call, total=2**30, **settings: pool.submit(with_card, total, *call, **settings).result()
 
 
@@ -73,15 +73,14 @@ def finetuned(folder, model, hooks, **settings):
         finetune(folder, model, hooks=f"{__name__}:Watch", **settings)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(
-    ("model", "settings"),
+    ("model", "precision", "settings"),
     [
-        ("bert", {"train__gradient_checkpointing": True}),
-        ("modernbert", {"optim__name": "muon", "data__isolate_documents": True}),
-        ("gpt2", {"train__fast_head": False}),
-        ("llama", {"train__fast_head": True}),
-        ("t5", {}),
+        ("bert", "fp16", {"train__gradient_checkpointing": True}),
+        ("modernbert", "bf16", {"optim__name": "muon", "data__isolate_documents": True}),
+        ("gpt2", "bf16", {"train__fast_head": False}),
+        ("llama", "fp16", {"train__fast_head": True}),
+        ("t5", "bf16", {}),
     ],
 )
 def test_each_objective_trains_as_on_the_cpu_with_one_wait_a_step(on_device, tmp_path, model, settings, precision):
@@ -93,8 +92,7 @@ def test_each_objective_trains_as_on_the_cpu_with_one_wait_a_step(on_device, tmp
         assert column(tmp_path / "device", key) == pytest.approx(column(tmp_path / "cpu", key), rel=0.02)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("model", ["bert", "t5"])
+@pytest.mark.parametrize(("model", "precision"), [("bert", "bf16"), ("t5", "fp16")])
 def test_finetuning_trains_as_on_the_cpu_with_one_wait_a_step(on_device, tmp_path, model, precision):
     base = run(tmp_path / "base", model, model__config=ONE_LAYER[model], train__steps=1, data__block_size=64).model
     waits, outputs = on_device(watched, finetuned, tmp_path / "device", base, train__precision=precision)

@@ -16,40 +16,36 @@ from tests.helpers import run
 from tests.pipeline.engines.cases import ENGINES
 
 
-def calls(owner, name, out, **settings):
-    with mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as spy:
-        run(out, **settings)
-    return [call.args for call in spy.call_args_list]
+def spy_on(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
-def host_sums(out, **settings):
-    return len(calls(Processes, "sum", out, log__every=100, **settings))
+def costs(out, **settings):
+    """Models built, matrices orthogonalised in a step, and sums on the host in a step that is not logged."""
+    sums_so_far = []
 
+    def on_start(view):  # not on_step, which would itself cost a sum
+        view.optimizer.register_step_pre_hook(lambda *_: sums_so_far.append(sums.call_count))
 
-@pytest.mark.slow
-def test_a_step_takes_one_all_reduce_on_the_host(pair, tmp_path):
-    short, long = (pair(host_sums, tmp_path / str(steps), train__steps=steps) for steps in (2, 7))
-    assert long == [count + 5 for count in short]
-
-
-def models_built(out, **settings):
-    return len(calls(export, "build_model", out, train__steps=1, **settings))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
-def test_only_the_first_process_builds_a_model_that_is_to_be_sharded(pair, tmp_path, engine):
-    assert pair(models_built, tmp_path, **ENGINES[engine]) == [1, 0]
-
-
-def matrices_orthogonalised(out, **settings):
-    return sum(len(stack) for (stack,) in calls(muon, "orthogonalised", out, model="llama", train__steps=1, **settings))
+    with (
+        spy_on(export, "build_model") as built,
+        spy_on(muon, "orthogonalised") as stacks,
+        spy_on(Processes, "sum") as sums,
+    ):
+        run(out, "llama", hooks=[SimpleNamespace(on_start=on_start)], train__steps=4, log__every=100, **settings)
+    per_step = sorted(set(sums_so_far))  # ZeRO-3 steps once for each parameter group
+    matrices = sum(len(call.args[0]) for call in stacks.call_args_list)
+    return {"models": built.call_count, "matrices": matrices / 4, "sums": per_step[3] - per_step[2]}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
-def test_muons_work_is_shared_out(pair, tmp_path, engine):
-    assert pair(matrices_orthogonalised, tmp_path, optim__name="muon", **ENGINES[engine]) == [7, 7]
+@pytest.mark.parametrize(("engine", "optimizer"), [("ddp", "muon"), ("fsdp", "muon"), ("zero3", "adamw")])
+def test_no_process_does_more_than_its_share(pair, tmp_path, engine, optimizer):
+    first, second = pair(costs, tmp_path, optim__name=optimizer, **ENGINES[engine])
+    assert first["sums"] == second["sums"] == 1
+    assert first["matrices"] == second["matrices"] == (7 if optimizer == "muon" else 0)
+    if engine != "ddp":  # only the first builds a model that is to be sharded
+        assert (first["models"], second["models"]) == (1, 0)
 
 
 def test_deepspeed_is_told_the_gpus_number_and_not_the_local_rank(monkeypatch):
@@ -60,7 +56,10 @@ def test_deepspeed_is_told_the_gpus_number_and_not_the_local_rank(monkeypatch):
 
 
 def on_unlike_devices(out, **settings):
-    with mock.patch("pipeline.training.settle.has_native_bf16", return_value=os.environ["RANK"] == "0"):
+    def has_bf16():
+        return os.environ["RANK"] == "0"
+
+    with mock.patch.multiple(torch.cpu, _is_avx512_bf16_supported=has_bf16, _is_amx_tile_supported=has_bf16):
         try:
             return run(out, train__steps=1, **settings).finished
         except UserError as error:

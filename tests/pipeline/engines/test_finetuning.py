@@ -9,7 +9,7 @@ from tests.pipeline.finetuning.labelled import command, records, settings, write
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["roberta", "t5"])
+@pytest.fixture(scope="module")
 def task(request, tmp_path_factory):
     """Flags, and the folder of the run that they give on one process."""
     folder = tmp_path_factory.mktemp(request.param)
@@ -21,7 +21,12 @@ def task(request, tmp_path_factory):
     return flags, folder / "run"
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("task", "engine"),
+    [("roberta", "fsdp"), ("roberta", "zero1"), ("t5", "ddp"), ("t5", "zero2"), ("t5", "zero3")],
+    indirect=["task"],
+    scope="module",
+)
 def test_finetuning_is_the_same(pair, task, tmp_path, engine):
     flags, reference = task
     own = [f"--{key.replace('__', '.')}={value}" for key, value in ENGINES[engine].items()]

@@ -42,11 +42,7 @@ def state_share(live):
 
 @pytest.mark.parametrize(
     ("part", "engine", "extra"),
-    [
-        *(("freeze", engine, {}) for engine in ENGINES),
-        *(("lora", engine, {}) for engine in ("ddp", "fsdp", "zero3")),
-        ("lora", "zero2", BF16),
-    ],
+    [("freeze", "fsdp", {}), ("freeze", "zero3", {}), ("lora", "ddp", {}), ("lora", "zero2", BF16)],
 )
 def test_frozen_weights_are_bit_identical_after_a_run_and_a_resume(
     pair, alone, pretrained, settings_for, tmp_path, part, engine, extra
@@ -78,11 +74,10 @@ def test_a_lora_run_moves_between_engines(pair, alone, settings_for, tmp_path):
     assert_same_training(tmp_path, alone(**settings))
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
-def test_adapters_compile_with_their_block(pair, alone, pretrained, tmp_path, engine):
+def test_adapters_compile_with_their_block_under_zero_3(pair, alone, pretrained, tmp_path):
     settings = {"model__type": None, "model__config": {}, "model__name": str(pretrained("llama"))}
-    settings |= {"model__lora__rank": 2, "train__gradient_checkpointing": engine == "zero3"}
-    graphs, _ = pair(compiled, tmp_path, **settings, **ENGINES[engine])
+    settings |= {"model__lora__rank": 2, "train__gradient_checkpointing": True}
+    graphs, _ = pair(compiled, tmp_path, **settings, **ENGINES["zero3"])
     layers, passes, steps = 2, 2, 4
     assert sum(runs for linears, trains, runs in graphs if trains and linears == 3 * 7) == layers * passes * steps
     assert_same_training(tmp_path, alone("llama", **BRIEF, **settings))

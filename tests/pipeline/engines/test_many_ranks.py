@@ -1,6 +1,5 @@
 """One rank of 64, with a process group that only pretends, and models of real size."""
 
-import multiprocessing
 import pickle
 import resource
 from collections import Counter
@@ -26,10 +25,12 @@ from pipeline.launch.processes import Processes
 from pipeline.launch.ranks import Place
 from pipeline.model.scorer import Scorer, Scoring
 from pipeline.system.parameters import parameter_count, pickled_hollow
+from tests.pipeline.launch.real import FORKS
 
 pytestmark = pytest.mark.slow
 PLACE = Place(5, 64, 5, 8)
 SHAPES = {"1B": read_config_file("llama-1b-fsdp")["model"]["config"], "7B": {}}  # transformers' default is the 7B
+SHAPES |= {"2 blocks of 1B": SHAPES["1B"] | {"num_hidden_layers": 2}, "10 blocks of 7B": {"num_hidden_layers": 10}}
 
 
 class Collectives(TorchDispatchMode):
@@ -47,7 +48,7 @@ def join():
     dist.init_process_group("fake", rank=5, world_size=64, store=FakeStore())
     Processes.new_host_group = lambda self: None
     Processes.gather = lambda self, value: [value] * self.count
-    fsdp._total_memory = lambda processes: 80e9
+    fsdp.total_memory = lambda device: 80e9 * PLACE.local_count  # on a CPU, a node's processes share it
 
 
 def as_sent(name):
@@ -89,22 +90,25 @@ def collectives_in_a_step(name, optimizer):
 
 @pytest.fixture(scope="module")
 def one_rank():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), join) as pool:
+    with ProcessPoolExecutor(1, FORKS, join) as pool:
         yield lambda *call: pool.submit(*call).result()
 
 
-@pytest.mark.parametrize("name", SHAPES)
-def test_a_rank_never_holds_the_whole_model(one_rank, name):
+def test_a_rank_never_holds_the_whole_model(one_rank):
     """Its shard is on the host here, too: a sixty-fourth of 4 bytes."""
-    assert one_rank(host_bytes_a_parameter, name) < 0.25
+    assert one_rank(host_bytes_a_parameter, "7B") < 0.25
 
 
 @pytest.mark.parametrize(
     ("name", "optimizer", "expected"),
     [
-        # 22 blocks and the root. Each pass gathers a block twice; a whole gradient fits, so it is reduced once.
-        ("1B", "muon", {"allgather": 2 * (2 * 22 + 1), "reduce_scatter": 23, "allreduce": 1, "alltoall": 2 * 4}),
-        ("7B", "adamw", {"allgather": 2 * (2 * 32 + 1), "reduce_scatter": 2 * 33, "allreduce": 1}),
+        # The blocks and the root. Each pass gathers a block twice. A whole gradient that fits is reduced once.
+        (
+            "2 blocks of 1B",
+            "muon",
+            {"allgather": 2 * (2 * 2 + 1), "reduce_scatter": 3, "allreduce": 1, "alltoall": 2 * 4},
+        ),
+        ("10 blocks of 7B", "adamw", {"allgather": 2 * (2 * 10 + 1), "reduce_scatter": 2 * 11, "allreduce": 1}),
     ],
 )
 def test_the_collectives_of_a_step_of_two_micro_batches(one_rank, name, optimizer, expected):

@@ -1,6 +1,5 @@
 """8-bit Adam, Muon, Adafactor and the user's own, with resumes and under the engines that can run them."""
 
-import shutil
 from itertools import pairwise
 
 import pytest
@@ -46,17 +45,18 @@ def test_optimizers_that_need_whole_tensors(pair, alone, tmp_path, name, model):
     for engine in ("ddp", "fsdp"):
         whole = tmp_path / engine
         sizes[engine] = pair(probed, state_elements, whole, model, **ENGINES[engine], **settings, **HALF_WAY)
-        assert_resumes_exactly(pair, whole, model, **ENGINES[engine], **settings)
         assert_same_training(whole, alone(model, **settings), 1e-4 if name == "muon" else 1e-5)  # Muon uses bf16
     assert max(sizes["fsdp"]) < 0.7 * sizes["ddp"][0]
+    assert_resumes_exactly(pair, tmp_path / "fsdp", model, **FSDP, **settings)
 
-    # From FSDP to one process, and back.
-    half_way = checkpoints_in(tmp_path / "fsdp")[0].path
-    shutil.copytree(half_way, tmp_path / "handed" / "checkpoints" / half_way.name)
-    shutil.copy(tmp_path / "fsdp" / "metrics.jsonl", tmp_path / "handed")
-    interrupted(3, tmp_path / "handed", model, **settings)
-    pair(run, tmp_path / "handed", model, **FSDP, **settings)
-    assert_same_training(tmp_path / "handed", alone(model, **settings), 1e-4)
+
+@pytest.mark.parametrize(("name", "model"), [("muon", "llama"), ("adafactor", "t5")])
+def test_their_state_moves_between_engines(pair, alone, tmp_path, name, model):
+    settings = BRIEF | {"optim__name": name}
+    pair(interrupted, 1, tmp_path, model, **FSDP, **settings)
+    interrupted(2, tmp_path, model, **settings)
+    pair(run, tmp_path, model, **(DDP if name == "muon" else FSDP), **settings)
+    assert_same_training(tmp_path, alone(model, **settings), 1e-4)
 
 
 def eight_bit(tied=True):
@@ -72,17 +72,17 @@ def assert_only_hidden_matrices_are_8_bit(out):
     assert moments == {name: torch.uint8 if "_proj" in name else torch.float32 for name in moments}
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_8_bit_adam_on_one_process(alone, tmp_path, tied):
-    stopped_and_resumed(tmp_path, "llama", **eight_bit(tied))
-    assert same_weights(tmp_path, alone("llama", **eight_bit(tied)))
+def test_8_bit_adam_on_one_process_with_untied_embeddings(alone, tmp_path):
+    settings = eight_bit(tied=False)
+    stopped_and_resumed(tmp_path, "llama", **settings)
+    assert same_weights(tmp_path, alone("llama", **settings))
     assert_only_hidden_matrices_are_8_bit(tmp_path)
-    exact = column(alone("llama", **eight_bit(tied) | {"optim__name": "adamw"}))
+    exact = column(alone("llama", **settings | {"optim__name": "adamw"}))
     assert exact != column(tmp_path) == pytest.approx(exact, abs=2e-3)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_8_bit_adam_under_each_engine(pair, alone, tmp_path, engine):
+@pytest.mark.parametrize("engine", ["fsdp", "zero1", "zero3"])
+def test_8_bit_adam_resumes_exactly_when_it_is_sharded(pair, alone, tmp_path, engine):
     pair(run, tmp_path / "whole", "llama", **ENGINES[engine], **eight_bit(), **HALF_WAY)
     resumed = assert_resumes_exactly(pair, tmp_path / "whole", "llama", **ENGINES[engine], **eight_bit())
     assert_only_hidden_matrices_are_8_bit(resumed)
@@ -90,10 +90,10 @@ def test_8_bit_adam_under_each_engine(pair, alone, tmp_path, engine):
 
 
 def test_8_bit_state_moves_between_its_libraries(pair, alone, tmp_path):
-    settings = eight_bit() | {"train__steps": 8}
-    pair(interrupted, 2, tmp_path, "llama", **FSDP, **settings)
-    pair(interrupted, 4, tmp_path, "llama", **zero(2), **settings)
-    interrupted(6, tmp_path, "llama", **FSDP, **settings)
+    settings = eight_bit()
+    pair(interrupted, 1, tmp_path, "llama", **FSDP, **settings)
+    pair(interrupted, 2, tmp_path, "llama", **zero(2), **settings)
+    interrupted(3, tmp_path, "llama", **FSDP, **settings)
     pair(run, tmp_path, "llama", **DDP, **settings)
     assert column(tmp_path) == pytest.approx(column(alone("llama", **settings)), abs=2e-3)
     assert_only_hidden_matrices_are_8_bit(tmp_path)

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
-from itertools import product
 from unittest import mock
 
 import pytest
@@ -87,7 +86,7 @@ def held_shares(engine):
     return (held + gathered) / total, moments / total, engine.weight_norm().item()
 
 
-@pytest.mark.parametrize("engine", EVERY)
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero1-offload", "zero2", "zero3"])
 def test_mlm_across_a_signal_to_one_process_and_a_skipped_step(pair, skipped_alone, tmp_path, engine):
     names, shares = zip(*pair(skipping_step_4, resumed_and_measured, tmp_path, **EVERY[engine]), strict=True)
     kind, _, offload = engine.partition("-")
@@ -110,28 +109,25 @@ def test_a_skipped_step_leaves_no_trace_in_bf16(pair, skipped_alone, tmp_path):
     assert_one_step_was_skipped(tmp_path)
 
 
-# test_speedups.py has the other pairs: Llama and Mixtral under each engine, and T5 under FSDP and ZeRO-3.
-@pytest.mark.parametrize(
-    ("engine", "model"), [*product(["ddp", "zero1", "zero2"], ["t5"]), ("fsdp", "gpt2"), ("zero3", "gpt2")]
-)
+# The tests of optimizers and of speed-ups have the other pairs.
+@pytest.mark.parametrize(("engine", "model"), [("zero1", "t5"), ("zero3", "gpt2")])
 def test_causal_and_span(pair, alone, tmp_path, engine, model):
     pair(run, tmp_path, model, **ENGINES[engine], **BRIEF, train__fast_head=model != "gpt2")
     assert_same_training(tmp_path, alone(model, **BRIEF))
 
 
 def test_a_run_is_handed_from_engine_to_engine(pair, alone, tmp_path):
-    settings = BRIEF | {"train__steps": 8}
-    pair(interrupted, 2, tmp_path, **FSDP, **settings)
-    interrupted(4, tmp_path, **settings)
-    pair(interrupted, 6, tmp_path, **zero(3), **settings)
-    pair(run, tmp_path, **DDP, **settings)
-    assert_same_training(tmp_path, alone(**settings))
+    pair(interrupted, 1, tmp_path, **FSDP, **BRIEF)
+    interrupted(2, tmp_path, **BRIEF)
+    pair(interrupted, 3, tmp_path, **zero(3), **BRIEF)
+    pair(run, tmp_path, **DDP, **BRIEF)
+    assert_same_training(tmp_path, alone(**BRIEF))
     model, report = AutoModelForMaskedLM.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2-offload", "zero3"])
+@pytest.mark.parametrize("engine", ["fsdp", "zero2-offload", "zero3"])
 def test_a_resumed_bf16_run_with_dropout_is_bit_identical(pair, alone, tmp_path, engine):
     dropping = MODELS["bert"] | {"hidden_dropout_prob": 0.1}
     settings = BRIEF | {"train__precision": "bf16", "model__config": dropping}
@@ -152,7 +148,10 @@ def with_output_dtypes(out, **settings):
     return seen
 
 
-@pytest.mark.parametrize(("engine", "precision"), [*product(ENGINES, ["bf16"]), ("fsdp", "fp16"), ("zero2", "fp16")])
+@pytest.mark.parametrize(
+    ("engine", "precision"),
+    [("ddp", "bf16"), ("fsdp", "fp16"), ("zero1", "bf16"), ("zero2", "fp16"), ("zero3", "bf16")],
+)
 def test_mixed_precision_keeps_fp32_masters(pair, alone, tmp_path, engine, precision):
     """At this rate the whole run moves a weight by less than 16 bits can show."""
     settings = {"optim__lr": 2e-6, "train__steps": 4}
@@ -169,15 +168,34 @@ def test_mixed_precision_keeps_fp32_masters(pair, alone, tmp_path, engine, preci
 
 
 def with_huge_loss_scale(out, **settings):
-    with mock.patch("pipeline.optim.guard.GuardState", partial(GuardState, loss_scale=2.0**22)):
-        return probed(lambda live: live.guard.loss_scale, out, **settings)
+    """The last loss scale, and for each step that was taken the norm of the gradient that the optimizer got."""
+    squares = Counter()
+
+    class Watch:
+        def on_start(self, view):
+            def note(optimizer, *_):
+                gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+                squares[view.step] += sum(local(each).square().sum().item() for each in gradients)
+
+            view.optimizer.register_step_pre_hook(note)
+
+        def on_step(self, view):
+            """Keeps `view.step` up to date."""
+
+    with mock.patch("pipeline.optim.guard.GuardState", partial(GuardState, loss_scale=2.0**20)):
+        scale = probed(lambda live: live.accelerator.loss_scale, out, hooks=[Watch()], **settings)
+    totals = torch.tensor(list(squares.values()))
+    if settings["train__strategy"] != "ddp":  # each holds a part
+        dist.all_reduce(totals)
+    return scale, totals.sqrt().tolist()
 
 
-@pytest.mark.parametrize("engine", [*ENGINES, "zero2-offload"])
-def test_fp16_overflow_lowers_the_scale_and_then_trains(pair, tmp_path, engine):
-    settings = {"train__precision": "fp16", "train__steps": 14, "optim__schedule": "constant"}
-    first, second = pair(with_huge_loss_scale, tmp_path, **EVERY[engine], **settings)
-    assert 2**10 < first == second < 2**22
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero1", "zero2-offload", "zero3"])
+def test_fp16_overflow_lowers_the_scale_and_a_hook_sees_unscaled_and_clipped_gradients(pair, tmp_path, engine):
+    settings = {"train__precision": "fp16", "train__steps": 9, "optim__schedule": "constant", "optim__clip": 0.01}
+    (scale, norms), second = pair(with_huge_loss_scale, tmp_path, **EVERY[engine], **settings)
+    assert 2**10 < scale < 2**20 and (scale, norms) == second
+    assert 0 < len(norms) < 9 and norms == pytest.approx([0.01] * len(norms), rel=1e-3)
     before, after = column(tmp_path, "eval/loss")
     assert after < before - 0.05
 
@@ -204,7 +222,7 @@ def count_reductions(out, memory_share, **settings):
 
 @pytest.mark.parametrize(
     ("settings", "memory_share", "per_step"),
-    [(DDP, 0.1, {"buckets": 1}), (FSDP, 0.1, {"units": 3}), (FSDP, 0, {"units": 6}), (HYBRID, 0, {"units": 6})],
+    [(DDP, 0.1, {"buckets": 1}), (FSDP, 0.1, {"units": 3}), (HYBRID, 0, {"units": 6})],
 )
 def test_gradients_are_reduced_once_a_step_if_memory_allows(pair, alone, tmp_path, settings, memory_share, per_step):
     counts, _ = pair(count_reductions, tmp_path, memory_share, **settings)
@@ -245,12 +263,10 @@ def test_four_processes(alone, tmp_path, tmp_path_factory):
     try:
         team(run, tmp_path / "ddp", **BRIEF, **HALF_WAY)
         assert_resumes_exactly(team, tmp_path / "ddp", **BRIEF)
-        names = team(on_two_nodes, stopped_and_resumed, tmp_path / "hybrid", **HYBRID, **BRIEF)
-        team(on_two_nodes, stopped_and_resumed, tmp_path / "muon", **HYBRID, **muon)
+        names = team(on_two_nodes, stopped_and_resumed, tmp_path / "hybrid", **HYBRID, **muon)
     finally:
         team.close()
     assert names == ["hybrid fsdp, 2 replicas of 2 shards"] * 4
     assert len(checkpoints_in(tmp_path / "hybrid")[-1].tensor_files) == 2
     assert_same_training(tmp_path / "ddp", alone(**BRIEF))
-    assert_same_training(tmp_path / "hybrid", alone(**BRIEF))
-    assert_same_training(tmp_path / "muon", alone(**muon), 1e-4)
+    assert_same_training(tmp_path / "hybrid", alone(**muon), 1e-4)

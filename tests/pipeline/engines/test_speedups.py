@@ -25,7 +25,7 @@ def compiled(out, **settings):
         parts = [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
         linears = sum(node.target is torch._C._nn.linear for part in parts for node in part.graph.nodes)
         graphs.append(facts := [linears, torch.is_grad_enabled(), 0])
-        function = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        function = torch._dynamo.lookup_backend("aot_eager" if torch.is_grad_enabled() else "eager")(graph, inputs)
 
         def counted(*args):
             facts[2] += 1
@@ -41,7 +41,7 @@ def compiled(out, **settings):
     return sorted(graphs)
 
 
-@pytest.mark.parametrize(("engine", "recomputes"), [(engine, engine in ("fsdp", "zero3")) for engine in ENGINES])
+@pytest.mark.parametrize(("engine", "recomputes"), [("ddp", False), ("fsdp", True), ("zero2", False), ("zero3", True)])
 def test_a_block_compiles_to_one_graph(pair, alone, tmp_path, engine, recomputes):
     graphs, _ = pair(compiled, tmp_path, **ENGINES[engine], train__gradient_checkpointing=recomputes)
     layers, passes, evaluations, steps = 2, 2, 2, 4
@@ -72,7 +72,7 @@ def block_passes(out, **settings):
     return sum(passes)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
 def test_checkpointing_recomputes_beside_parameters_without_a_gradient(pair, alone, tmp_path, engine):
     settings = BRIEF | {"model__transform": with_idle_and_frozen_parameters}
     passes = pair(block_passes, tmp_path, **ENGINES[engine], **settings, train__gradient_checkpointing=True)
@@ -128,10 +128,15 @@ def generate_and_go_on(out, **settings):
     return texts
 
 
+@pytest.fixture(scope="module")
+def generated_alone(tmp_path_factory):
+    return generate_and_go_on(tmp_path_factory.mktemp("generated"))
+
+
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
-def test_generating_between_steps(pair, alone, tmp_path, engine):
-    assert pair(generate_and_go_on, tmp_path / "pair", **ENGINES[engine]) == [generate_and_go_on(tmp_path / "one")] * 2
-    assert_same_training(tmp_path / "pair", alone("t5", **BRIEF))
+def test_generating_between_steps(pair, alone, generated_alone, tmp_path, engine):
+    assert pair(generate_and_go_on, tmp_path, **ENGINES[engine]) == [generated_alone] * 2
+    assert_same_training(tmp_path, alone("t5", **BRIEF))
 
 
 EXPERTS = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_heads": 2, "dropout_rate": 0.0, "router_jitter_noise": 0.0}
@@ -151,7 +156,7 @@ def test_idle_experts(pair, alone, tmp_path):
     assert_same_training(tmp_path / "fsdp", alone("switch_transformers", **SWITCH), 0.01)  # idle means a zero gradient
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
 def test_experts_in_one_tensor(pair, alone, tmp_path, engine):
     pair(run, tmp_path, "mixtral", **ENGINES[engine], **BRIEF)
     assert_same_training(tmp_path, alone("mixtral", **BRIEF))

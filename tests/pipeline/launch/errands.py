@@ -44,14 +44,22 @@ def unusable_path():
     Path(__file__, "run").mkdir()
 
 
+def meet():
+    Path(f"worker-{os.getpid()}").touch()
+    store = rendezvous.shared_store(timedelta(minutes=5))
+    store.set(str(own_place().rank), "")
+    store.wait(["0", "1"])
+
+
 def crash():
-    rendezvous.shared_store(timedelta(minutes=5))
+    meet()
     if own_place().rank == 1:
         raise ValueError("a bug")
     time.sleep(3600)
 
 
 def get_killed():
+    meet()
     if own_place().rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(3600)

@@ -3,11 +3,11 @@
 import ctypes
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
 from blocktrain import UserError
-from pipeline.training import saver
 
 
 def signal_group():
@@ -26,8 +26,15 @@ def hang():
 
 
 def slow_down_saving(seconds):
-    write = saver.write_pieces
-    saver.write_pieces = lambda *args: (time.sleep(seconds), write(*args))
+    """Each thread's next write to the disk."""
+    delayed = set()
+
+    def fsync(descriptor):
+        if threading.get_ident() not in delayed:
+            delayed.add(threading.get_ident())
+            time.sleep(seconds)
+
+    os.fsync = fsync
 
 
 class SignalAtStartUp:
@@ -70,8 +77,8 @@ class WaitsForSignal:
             (view.out / "waiting").touch()
             while not (view.out / "go").exists():
                 time.sleep(0.05)
-            time.sleep(1)
-            slow_down_saving(8)
+            time.sleep(0.5)  # for the launcher to pass the signal on as well
+            slow_down_saving(1)
 
 
 class WaitsForSlurm:
@@ -88,7 +95,7 @@ class WaitsForSlurm:
             (view.out / f"waiting-{view.step}-{os.environ.get('RANK', 0)}").write_text(os.environ["SLURMD_NODENAME"])
             while not received and not self.is_released(view):
                 time.sleep(0.05)
-            slow_down_saving(3 if received else 0)
+            slow_down_saving(1 if received else 0)
 
     def is_released(self, view):
         return False

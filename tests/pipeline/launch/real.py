@@ -21,6 +21,11 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(PRELOADED)
 
 
+def with_forks(forks):
+    """Variables with which `pretrain` and `python` are those of the `forks` fixture."""
+    return {"PATH": f"{forks}{os.pathsep}{ENV['PATH']}"}
+
+
 def hook(name):
     return [f"{HERE / 'mishaps.py'}:{name}"]
 
@@ -68,11 +73,11 @@ class Started:
         return self.files[1].read_text()
 
 
-def ranks(folder, words, count=2, env=None):
+def ranks(folder, words, count=2, env=None, main=cli.main):
     """As a launcher that does nothing but start them, the way srun does. `{rank}` in the folder is filled in."""
     rendezvous = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     return [
-        Started(Path(str(folder).format(rank=rank)), words, rendezvous | {"RANK": str(rank)} | (env or {}))
+        Started(Path(str(folder).format(rank=rank)), words, rendezvous | {"RANK": str(rank)} | (env or {}), main=main)
         for rank in range(count)
     ]
 

@@ -12,9 +12,10 @@ from blocktrain import UserError
 from pipeline.config.files import shipped
 from pipeline.launch.accelerate_config import obeying_accelerate
 from tests.helpers import column, load, tiny
-from tests.pipeline.launch.real import Started, free_port
+from tests.pipeline.launch.real import Started, free_port, with_forks
 
 CONFIGS = shipped("configs") / "accelerate"
+LAUNCH = ["-m", "accelerate.commands.launch"]
 FSDP = {"ACCELERATE_USE_FSDP": "true"}
 ZERO = {"ACCELERATE_USE_DEEPSPEED": "true"}
 PROBE = """
@@ -47,12 +48,12 @@ class Probe:
         ("zero3", "deepspeed ZeRO-3 with offload", 0.5, 0.5),
     ],
 )
-def test_a_shipped_config_is_in_force(tmp_path, uninterrupted, name, engine, weights, moments):
+def test_a_shipped_config_is_in_force(tmp_path, forks, uninterrupted, name, engine, weights, moments):
     (tmp_path / "probe.py").write_text(PROBE)
     config = tiny("run", train__precision="auto", train__fast_head=False, hooks=["probe.py:Probe"])
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
-    launch = ["accelerate", "launch", "--config_file", CONFIGS / f"{name}.yaml", f"--main_process_port={free_port()}"]
-    started = Started(tmp_path, [*launch, "--no_python", "pretrain", "run.yaml"], forked=False)
+    launch = [*LAUNCH, "--config_file", CONFIGS / f"{name}.yaml", f"--main_process_port={free_port()}", "--no_python"]
+    started = Started(tmp_path, ["python", *launch, "pretrain", "run.yaml"], with_forks(forks), forked=False)
     assert started.wait() == 0, started.stderr
     (said,) = (line for line in started.stdout.splitlines() if line.startswith('["'))
     assert json.loads(said) == [engine, 2, "torch.bfloat16", weights, moments]

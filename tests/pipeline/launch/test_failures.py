@@ -6,6 +6,8 @@ import socket
 
 import pytest
 
+from pipeline import cli
+from pipeline.launch import processes
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.lease import is_leased
 from tests.helpers import CORPUS, flags, tiny
@@ -86,8 +88,13 @@ def test_a_corpus_that_differs_between_nodes(tmp_path):
     assert error.startswith(f"rank 1 on {HOST}: the data here are not those of rank 0")
 
 
+def without_waiting_for_nfs():
+    processes.NFS_CACHE_S = 0.3
+    cli.main()
+
+
 def test_an_out_that_is_not_shared(tmp_path):
-    error = the_error(ranks(tmp_path / "{rank}", flags(tiny("run", train__timeout_minutes=0.1))), 2)
+    error = the_error(ranks(tmp_path / "{rank}", flags(tiny("run")), main=without_waiting_for_nfs), 2)
     assert error.startswith(f"rank 1 on {HOST}: run is not the folder that rank 0 sees")
     assert not list(tmp_path.glob("*/run"))
 

@@ -7,13 +7,16 @@ import socket
 import sys
 import threading
 from contextlib import closing
+from functools import partial
 from importlib import import_module
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 from blocktrain import UserError
+from pipeline.cli import finetune
 from pipeline.launch import ranks
 from pipeline.launch.local import on_every_process, workers_to_start
 from pipeline.runs.folder import RunFolder
@@ -31,8 +34,8 @@ class FromAMissingModule:
         return import_module, ("tests.nowhere",)
 
 
-def errand(folder, name):
-    return Started(folder, [sys.executable, HERE / "errands.py", name, 2], forked=False)
+def errand(folder, name, python=sys.executable):
+    return Started(folder, [python, HERE / "errands.py", name, 2], forked=False)
 
 
 @pytest.fixture
@@ -42,7 +45,8 @@ def environment(monkeypatch):
 
 
 @pytest.mark.slow
-def test_workers_stop_on_signals_and_resume_from_python(tmp_path, uninterrupted, monkeypatch):
+def test_workers_stop_on_signals_and_resume_from_python(tmp_path, uninterrupted, forked_python):
+    """The first start is of new interpreters throughout."""
     out = tmp_path / "run"
     (tmp_path / "pipeline.py").write_text("raise ImportError('a file of the user, not our package')")
     config = tiny(out, train__processes=2, hooks=hook("WaitsForSignal"))
@@ -60,16 +64,21 @@ def test_workers_stop_on_signals_and_resume_from_python(tmp_path, uninterrupted,
     assert column(out) == pytest.approx(column(uninterrupted), abs=1e-5)
 
 
+def finetune_with_workers_of(python):
+    sys.executable = str(python)
+    finetune.main()
+
+
 @pytest.mark.slow
-def test_a_signal_to_the_launcher_alone_reaches_workers_that_are_still_starting(tmp_path):
+def test_a_signal_to_the_launcher_alone_reaches_workers_that_are_still_starting(tmp_path, pretrained, forks):
     (tmp_path / "labelled.jsonl").write_text(
         "".join(json.dumps({"text": f"line {number}", "label": number % 2}) + "\n" for number in range(40))
     )
-    model = run(tmp_path / "pretrained", train__steps=1).model
-    settings = {"out": "run", "model.name": str(model), "data.train": "labelled.jsonl", "train.processes": 2}
-    started = Started(tmp_path, ["finetune", *flags(settings | {"train.batch_size": 4})], forked=False)
-    assert wait_until(lambda: started.poll() or len(started.children()) == 2, PATIENCE_S)
-    os.kill(started.pid, signal.SIGTERM)
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nkill -TERM $PPID\nexec {forks}/python "$@"\n')
+    python.chmod(0o755)
+    settings = {"out": "run", "model.name": str(pretrained("bert")), "data.train": "labelled.jsonl"}
+    words = flags(settings | {"train.processes": 2, "train.batch_size": 4})
+    started = Started(tmp_path, words, main=partial(finetune_with_workers_of, python))
     assert started.wait() == 75, started.stderr
     assert "processes 2 (ddp)" in started.stderr
     assert "Stopped by SIGTERM and saved at step 1." in started.stderr
@@ -94,7 +103,7 @@ def test_workers_meet_on_loopback_and_divide_the_cores(monkeypatch):
         (FromAMissingModule(), "cannot be sent to the worker processes: No module named"),
     ],
 )
-def test_a_mistake_in_workers_is_raised_in_the_caller(capfd, work, message):
+def test_a_mistake_in_workers_is_raised_in_the_caller(capfd, forked_python, work, message):
     with pytest.raises(UserError, match=message):
         on_every_process(2, work)
     assert capfd.readouterr().err == ""
@@ -104,13 +113,13 @@ def test_a_mistake_in_workers_is_raised_in_the_caller(capfd, work, message):
 @pytest.mark.parametrize(
     "name, ending", [("crash", "failed: ValueError: a bug"), ("get_killed", "was killed by SIGKILL")]
 )
-def test_one_failing_worker_ends_the_launch(tmp_path, name, ending):
-    started = errand(tmp_path, name)
+def test_one_failing_worker_ends_the_launch(tmp_path, forks, name, ending):
+    started = errand(tmp_path, name, forks / "python")
     assert started.wait() == 1
     assert started.stderr.startswith(f"error: rank 1 on {HOST} {ending}")
     assert started.stderr.count("error: ") == 1
-    with pytest.raises(ProcessLookupError):
-        os.killpg(started.pid, 0)
+    workers = [int(file.name.removeprefix("worker-")) for file in tmp_path.glob("worker-*")]
+    assert len(workers) == 2 and wait_until(lambda: not any(map(psutil.pid_exists, workers)))
 
 
 @pytest.mark.slow
@@ -125,9 +134,10 @@ def test_a_killed_launcher_leaves_no_workers(tmp_path):
 
 
 @pytest.mark.slow
-def test_torchrun_with_a_store_of_its_own(tmp_path):
+def test_torchrun_with_a_store_of_its_own(tmp_path, forks):
     torchrun = "torchrun --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
-    started = Started(tmp_path, [*torchrun.split(), HERE / "errands.py", "roll_call", 2], forked=False)
+    words = [*torchrun.split(), "--no-python", forks / "python", HERE / "errands.py", "roll_call", 2]
+    started = Started(tmp_path, words, forked=False)
     assert started.wait() == 0, started.stderr
     assert [(answer["rank"], answer["LOCAL_RANK"]) for answer in json.loads(started.stdout)] == [(0, "0"), (1, "1")]
 

@@ -2,26 +2,29 @@
 
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from pipeline.config.files import shipped
 from pipeline.runs.folder import RunFolder
-from tests.helpers import column, command, flags, tiny
-from tests.pipeline.launch.real import ENV, HERE, PATIENCE_S, hook
+from tests.helpers import CORPUS, column, command, flags, tiny
+from tests.pipeline.launch.real import ENV, HERE, PATIENCE_S, hook, with_forks
 from tests.slurm_cluster import slurm_cluster, wait_until  # noqa: F401
 
 pytestmark = pytest.mark.slow
+PYTHON = sys.executable
 AWKWARD = 'it\'s "a" $HOME $(touch ran) `touch ran` 50%j #1'
 
 
 @pytest.fixture
-def cluster(slurm_cluster, tmp_path, monkeypatch):  # noqa: F811
-    """SLURM's commands reach the test's cluster, also those that this process starts."""
-    env = slurm_cluster | ENV
+def cluster(slurm_cluster, forks, forked_python, tmp_path, monkeypatch):  # noqa: F811
+    """SLURM's commands reach the test's cluster, also those that this process starts. The tasks are forks."""
+    env = slurm_cluster | ENV | with_forks(forks)
     monkeypatch.setenv("SLURM_CONF", env["SLURM_CONF"])
     monkeypatch.chdir(tmp_path)
 
@@ -74,11 +77,25 @@ def test_a_two_node_job_saves_before_its_time_limit_returns_and_finishes(
     assert "Stopped by SIGUSR1 and saved at step 2." in log
     assert log.count("set up on n1") == log.count("processes 2 (ddp)") == 2
     assert (status["state"], status["starts"]) == ("finished", [0, 2])
-    assert status["record"]["settings"]["log.project"] == AWKWARD
+    assert yaml.safe_load((out / "config.yaml").read_text())["log"]["project"] == AWKWARD
     for key in ("train/loss", "eval/loss"):
         assert column(out, key) == pytest.approx(column(uninterrupted, key), abs=1e-5)
     assert (out / "slurm" / f"{job}.sbatch").exists()
     assert not list(tmp_path.rglob("ran"))
+
+
+def test_a_job_script_of_release_0_1_0_still_runs(cluster, tmp_path):
+    """On a new interpreter, as every real job."""
+    stored = CORPUS.parent / "runs-0.1.0"
+    shutil.copytree(CORPUS, tmp_path / "corpus")
+    script = shutil.copytree(stored / "submitted", tmp_path / "submitted") / "slurm" / "1.sbatch"
+    script.write_text(
+        script.read_text().replace("/srv/lab/.venv/bin/python", PYTHON).replace("/srv/lab", str(tmp_path))
+    )
+    assert cluster.ending(cluster.ask("sbatch", "--parsable", script)) == ("COMPLETED", 0), cluster.logs()
+    ending = json.loads((stored / "endings.json").read_text())["submitted"]
+    for key in ("train/loss", "eval/loss"):
+        assert column(tmp_path / "submitted", key) == pytest.approx(ending[key], abs=1e-4)
 
 
 def test_one_task_of_a_sweep_returns_and_the_other_never_stops(cluster, tmp_path, capsys, uninterrupted):

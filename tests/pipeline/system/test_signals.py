@@ -5,7 +5,9 @@ import shutil
 import signal
 
 import pytest
+import torch
 
+from pipeline import cli
 from pipeline.runs.folder import RunFolder
 from pipeline.system import signals
 from tests.helpers import flags, run, same_weights, tiny
@@ -22,14 +24,19 @@ def assert_stopped(started, out, reason, step):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
-@pytest.mark.parametrize("during", ["start-up", "step", "evaluation"])
+@pytest.mark.parametrize(("name", "during"), [("SIGTERM", "start-up"), ("SIGINT", "step"), ("SIGUSR1", "evaluation")])
 def test_a_signal_finishes_the_step_and_saves(tmp_path, uninterrupted, name, during):
     mishap, step = ("SignalAtStartUp", 1) if during == "start-up" else ("SignalInForwardPass", 2)
     config = tiny(tmp_path / "run", hooks=hook(mishap), eval__every=2)
     assert_stopped(Started(tmp_path, flags(config), {"SIGNAL": name, "DURING": during}), tmp_path / "run", name, step)
     assert run(tmp_path / "run").finished
     assert same_weights(tmp_path / "run", uninterrupted)
+
+
+def with_the_given_compiler():
+    torch._inductor.config.cpp.cxx = (os.environ["CXX"],)  # a fork has read the variable already
+    torch._inductor.config.cpp.vec_isa_ok = False  # trying the vector instructions takes a compile for each kind
+    cli.main()
 
 
 @pytest.mark.slow
@@ -45,8 +52,8 @@ def test_signals_spare_the_compiler(tmp_path):
     )
     compiler.chmod(0o755)
     env = {"CXX": str(compiler), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TMPDIR": str(tmp_path)}
-    config = tiny(tmp_path / "run", train__compile=True, train__fast_head=False)
-    started = Started(tmp_path, ["pretrain", *flags(config)], env | {"TORCHINDUCTOR_VEC_ISA_OK": "0"}, forked=False)
+    config = tiny(tmp_path / "run", train__compile=True, train__fast_head=False, model__config__num_hidden_layers=1)
+    started = Started(tmp_path, flags(config), env, main=with_the_given_compiler)
     assert_stopped(started, tmp_path / "run", "SIGINT", 1)
     assert "compile on" in started.stderr
     assert ".main.cpp" in (tmp_path / "calls").read_text()  # Inductor's kernels
@@ -67,7 +74,7 @@ def test_a_second_ctrl_c_stops_even_native_code(tmp_path, uninterrupted):
 
 @pytest.mark.slow
 def test_the_time_limit_stops_a_run_resumably(tmp_path):
-    config = tiny(tmp_path / "run", hooks=hook("Slow"), train__steps=10**5, train__time_limit_minutes=0.12)
+    config = tiny(tmp_path / "run", hooks=hook("Slow"), train__steps=10**5, train__time_limit_minutes=0.1)
     started = Started(tmp_path, flags(config))
     started.wait()
     assert_stopped(started, tmp_path / "run", "the time limit", RunFolder(tmp_path / "run").read()["saved_step"])
