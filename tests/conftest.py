@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 from collections import defaultdict
+from importlib import import_module
 from statistics import fmean
 
 os.environ.update(
@@ -22,8 +23,6 @@ settings.load_profile("seeded")
 # Containers often turn bytecode caches off. Each worker and each new process would then compile the project again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
-# A run syncs dozens of files, which only a power cut could tell. New interpreters still do.
-os.fsync = lambda descriptor: None
 
 
 @pytest.hookimpl(wrapper=True)
@@ -33,6 +32,8 @@ def pytest_collection():
     try:
         return (yield)
     finally:
+        if "torch" in sys.modules:  # the tests of prep do without it
+            import_module("tests.shortcuts").take_shortcuts()
         gc.freeze()
         gc.enable()
 

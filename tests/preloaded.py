@@ -16,9 +16,9 @@ MODULES = (
 )
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA does not survive a fork
-os.fsync = lambda descriptor: None  # as in conftest.py
 claim_process()
 with importing():
     for module in MODULES:
         import_module(module)
     import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")  # 1,400 patterns
+    import_module("tests.shortcuts").take_shortcuts()

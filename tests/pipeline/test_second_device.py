@@ -20,7 +20,9 @@ from tests.simulated_device import card
 
 pytestmark = pytest.mark.slow
 ONE_LAYER = {name: config | {"num_hidden_layers": 1} for name, config in MODELS.items()}
+ONE_LAYER["t5"] |= {"num_decoder_layers": 1}
 SEARCH = {"train__batch_size": 24, "train__steps": 2, "eval__max_blocks": 24, "model__config": ONE_LAYER["bert"]}
+NARROW = SEARCH | {"model__config": ONE_LAYER["bert"] | {"intermediate_size": 8, "hidden_size": 8}}
 REMEDIES = r"(?s)1\. gradient checkpointing.*2\. 8-bit Adam.*3\. sharding"
 
 
@@ -121,13 +123,24 @@ def peak_of(*args, **settings):
     return card.peak - before
 
 
-def test_the_search_finds_the_largest_size_that_fits_and_leaves_no_trace(on_device, tmp_path):
+@pytest.fixture(scope="module")
+def whole(on_device, tmp_path_factory):
+    """The folder and the peak memory of a run that has room for its whole batch."""
+    out = tmp_path_factory.mktemp("whole")
+    return out, on_device(peak_of, out, **SEARCH | {"train__steps": 3})
+
+
+@pytest.fixture(scope="module")
+def narrow_peak(on_device, tmp_path_factory):
+    return on_device(peak_of, tmp_path_factory.mktemp("narrow"), **NARROW)
+
+
+def test_the_search_finds_the_largest_size_that_fits_and_leaves_no_trace(on_device, whole, tmp_path):
     peaks = {size: on_device(peak_of, tmp_path / str(size), train__micro_batch_size=size, **SEARCH) for size in (6, 8)}
     total = int((peaks[6] + peaks[8]) / 2 / 0.9)  # a tenth is kept free
     assert on_device(peak_of, tmp_path / "auto", total=total, **SEARCH) == peaks[6], "the trial's peak is forgotten"
     assert chosen(tmp_path / "auto") == 6 and same_weights(tmp_path / "auto", tmp_path / "6")
-    on_device(run, tmp_path / "roomy", **SEARCH)
-    assert chosen(tmp_path / "roomy") == 24
+    assert chosen(whole[0]) == 24
 
 
 def reads_logits(view):
@@ -148,31 +161,28 @@ class OwnLoss:
         raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
 
 
-def test_the_search_counts_evaluation_and_knows_other_ways_to_run_out(on_device, tmp_path):
-    total = int(1.3 * on_device(peak_of, tmp_path / "whole", **SEARCH))
-    wide = SEARCH | {"model__config": ONE_LAYER["bert"] | {"intermediate_size": 8, "hidden_size": 8}}
-    narrow = int(1.3 * on_device(peak_of, tmp_path / "plain", **wide))
-    assert on_device(run, tmp_path / "metric", total=narrow, eval__metrics=[reads_logits], **wide).finished
+def test_the_search_counts_evaluation_and_knows_other_ways_to_run_out(on_device, whole, narrow_peak, tmp_path):
+    total, narrow = int(1.3 * whole[1]), int(1.3 * narrow_peak)
+    assert on_device(run, tmp_path / "metric", total=narrow, eval__metrics=[reads_logits], **NARROW).finished
     assert on_device(run, tmp_path / "own", total=total, objective__name=OwnLoss(), **SEARCH).finished
     assert max(chosen(tmp_path / "metric"), chosen(tmp_path / "own")) < 24
 
 
-def test_a_requeue_onto_a_smaller_device_searches_again_and_onto_the_same_does_not(on_device, tmp_path):
+def test_a_requeue_onto_a_smaller_device_searches_again_and_onto_the_same_does_not(on_device, whole, tmp_path):
     settings = SEARCH | {"train__steps": 3}
-    whole = on_device(peak_of, tmp_path / "whole", **settings)
+    reference, peak = whole
     on_device(run, tmp_path / "run", hooks=[StopAt(1)], **settings)
-    on_device(run, tmp_path / "run", total=whole // 2, hooks=[StopAt(2)], **settings)
+    on_device(run, tmp_path / "run", total=peak // 2, hooks=[StopAt(2)], **settings)
     assert (smaller := chosen(tmp_path / "run")) < 24
     assert on_device(run, tmp_path / "run", **settings).finished and chosen(tmp_path / "run") == smaller
-    assert column(tmp_path / "run") == pytest.approx(column(tmp_path / "whole"), abs=1e-5)
+    assert column(tmp_path / "run") == pytest.approx(column(reference), abs=1e-5)
 
 
-def test_a_resume_without_the_fast_head_searches_again(on_device, tmp_path):
-    settings = SEARCH | {"model__config": ONE_LAYER["bert"] | {"intermediate_size": 8, "hidden_size": 8}}
-    total = int(1.3 * on_device(peak_of, tmp_path / "whole", **settings))
-    on_device(run, tmp_path / "run", total=total, hooks=[StopAt(1)], **settings)
+def test_a_resume_without_the_fast_head_searches_again(on_device, narrow_peak, tmp_path):
+    total = int(1.3 * narrow_peak)
+    on_device(run, tmp_path / "run", total=total, hooks=[StopAt(1)], **NARROW)
     assert chosen(tmp_path / "run") == 24
-    assert on_device(run, tmp_path / "run", total=total, train__fast_head=False, **settings).finished
+    assert on_device(run, tmp_path / "run", total=total, train__fast_head=False, **NARROW).finished
     assert chosen(tmp_path / "run") < 24
 
 

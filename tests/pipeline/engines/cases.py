@@ -24,6 +24,9 @@ EVERY = ENGINES | OFFLOADING
 # Two processes make two passes each. The second process's last one is all filler, without a target.
 UNEVEN = {"train__batch_size": 5, "train__micro_batch_size": 2, "eval__max_blocks": 5, "optim__clip": 0.5}
 BRIEF = UNEVEN | {"train__steps": 4}
+# Most of a sharded step's time goes into each module's hooks.
+SHALLOW = BRIEF | {"model__config__num_hidden_layers": 1}
+SHALLOW_T5 = SHALLOW | {"model__config__num_decoder_layers": 1}
 HALF_WAY = {"checkpoint__pin": [2]}
 
 

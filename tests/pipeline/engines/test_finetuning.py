@@ -14,6 +14,8 @@ def task(request, tmp_path_factory):
     """Flags, and the folder of the run that they give on one process."""
     folder = tmp_path_factory.mktemp(request.param)
     shallow = MODELS[request.param] | {"num_hidden_layers": 1}
+    if request.param == "t5":
+        shallow["num_decoder_layers"] = 1
     model = run(folder / "pretrained", request.param, model__config=shallow, train__steps=1, data__block_size=64).model
     held = write(folder / "held.jsonl", records(3, seed=1))
     flags = settings(folder, model, data__validation=held, train__steps=3, train__micro_batch_size=2, optim__lr=1e-3)

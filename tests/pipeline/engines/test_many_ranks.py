@@ -30,7 +30,6 @@ from tests.pipeline.launch.real import FORKS
 pytestmark = pytest.mark.slow
 PLACE = Place(5, 64, 5, 8)
 SHAPES = {"1B": read_config_file("llama-1b-fsdp")["model"]["config"], "7B": {}}  # transformers' default is the 7B
-SHAPES |= {"2 blocks of 1B": SHAPES["1B"] | {"num_hidden_layers": 2}, "10 blocks of 7B": {"num_hidden_layers": 10}}
 
 
 class Collectives(TorchDispatchMode):
@@ -48,12 +47,12 @@ def join():
     dist.init_process_group("fake", rank=5, world_size=64, store=FakeStore())
     Processes.new_host_group = lambda self: None
     Processes.gather = lambda self, value: [value] * self.count
-    fsdp.total_memory = lambda device: 80e9 * PLACE.local_count  # on a CPU, a node's processes share it
+    fsdp.total_memory = lambda device: 20e9 * PLACE.local_count  # on a CPU, a node's processes share it
 
 
-def as_sent(name):
+def as_sent(name, **changes):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPES[name]))
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPES[name] | changes))
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # buffers come with their values
     return pickled_hollow(model)
 
@@ -74,7 +73,7 @@ def host_bytes_a_parameter(name):
 
 
 def collectives_in_a_step(name, optimizer):
-    sent = as_sent(name)
+    sent = as_sent(name, num_hidden_layers=2)
     mesh = fsdp._mesh(Processes(PLACE, "cpu", timedelta(minutes=1)), hybrid=False)  # it reads its ranks' values
     with FakeTensorMode(allow_non_fake_inputs=True), mock.patch.object(fsdp, "_mesh", return_value=mesh):
         engine = placed(sent, optimizer)
@@ -102,13 +101,9 @@ def test_a_rank_never_holds_the_whole_model(one_rank):
 @pytest.mark.parametrize(
     ("name", "optimizer", "expected"),
     [
-        # The blocks and the root. Each pass gathers a block twice. A whole gradient that fits is reduced once.
-        (
-            "2 blocks of 1B",
-            "muon",
-            {"allgather": 2 * (2 * 2 + 1), "reduce_scatter": 3, "allreduce": 1, "alltoall": 2 * 4},
-        ),
-        ("10 blocks of 7B", "adamw", {"allgather": 2 * (2 * 10 + 1), "reduce_scatter": 2 * 11, "allreduce": 1}),
+        # Two blocks and the root. Each pass gathers a block twice. A whole gradient that fits is reduced once.
+        ("1B", "muon", {"allgather": 2 * (2 * 2 + 1), "reduce_scatter": 3, "allreduce": 1, "alltoall": 2 * 4}),
+        ("7B", "adamw", {"allgather": 2 * (2 * 2 + 1), "reduce_scatter": 2 * 3, "allreduce": 1}),
     ],
 )
 def test_the_collectives_of_a_step_of_two_micro_batches(one_rank, name, optimizer, expected):

@@ -19,6 +19,8 @@ from tests.pipeline.engines.cases import (
     ENGINES,
     FSDP,
     HALF_WAY,
+    SHALLOW,
+    SHALLOW_T5,
     assert_resumes_exactly,
     assert_same_training,
     interrupted,
@@ -41,7 +43,7 @@ def state_elements(live):
 
 @pytest.mark.parametrize(("name", "model"), [("muon", "llama"), ("adafactor", "t5"), (own_optimizer, "gpt2")])
 def test_optimizers_that_need_whole_tensors(pair, alone, tmp_path, name, model):
-    settings, sizes = BRIEF | {"optim__name": name}, {}
+    settings, sizes = (SHALLOW_T5 if model == "t5" else SHALLOW) | {"optim__name": name}, {}
     for engine in ("ddp", "fsdp"):
         whole = tmp_path / engine
         sizes[engine] = pair(probed, state_elements, whole, model, **ENGINES[engine], **settings, **HALF_WAY)
@@ -52,7 +54,7 @@ def test_optimizers_that_need_whole_tensors(pair, alone, tmp_path, name, model):
 
 @pytest.mark.parametrize(("name", "model"), [("muon", "llama"), ("adafactor", "t5")])
 def test_their_state_moves_between_engines(pair, alone, tmp_path, name, model):
-    settings = BRIEF | {"optim__name": name}
+    settings = (SHALLOW_T5 if model == "t5" else SHALLOW) | {"optim__name": name}
     pair(interrupted, 1, tmp_path, model, **FSDP, **settings)
     interrupted(2, tmp_path, model, **settings)
     pair(run, tmp_path, model, **(DDP if name == "muon" else FSDP), **settings)

@@ -47,7 +47,7 @@ def edited_loop(folder, edits):
 @pytest.fixture(scope="module")
 def with_edited_loop(tmp_path_factory):
     settings = BRIEF | edited_loop(tmp_path_factory.mktemp("edited"), EDITS) | {"train__fast_head": False}
-    return settings | {"model__config": MODELS["bert"] | {"hidden_dropout_prob": 0.1}}
+    return settings | {"model__config": MODELS["bert"] | {"hidden_dropout_prob": 0.1, "num_hidden_layers": 1}}
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])

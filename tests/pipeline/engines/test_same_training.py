@@ -29,6 +29,8 @@ from tests.pipeline.engines.cases import (
     FSDP,
     HALF_WAY,
     HYBRID,
+    SHALLOW,
+    SHALLOW_T5,
     assert_resumes_exactly,
     assert_same_training,
     interrupted,
@@ -112,16 +114,17 @@ def test_a_skipped_step_leaves_no_trace_in_bf16(pair, skipped_alone, tmp_path):
 # The tests of optimizers and of speed-ups have the other pairs.
 @pytest.mark.parametrize(("engine", "model"), [("zero1", "t5"), ("zero3", "gpt2")])
 def test_causal_and_span(pair, alone, tmp_path, engine, model):
-    pair(run, tmp_path, model, **ENGINES[engine], **BRIEF, train__fast_head=model != "gpt2")
-    assert_same_training(tmp_path, alone(model, **BRIEF))
+    settings = SHALLOW_T5 if model == "t5" else SHALLOW
+    pair(run, tmp_path, model, **ENGINES[engine], **settings, train__fast_head=model != "gpt2")
+    assert_same_training(tmp_path, alone(model, **settings))
 
 
 def test_a_run_is_handed_from_engine_to_engine(pair, alone, tmp_path):
-    pair(interrupted, 1, tmp_path, **FSDP, **BRIEF)
-    interrupted(2, tmp_path, **BRIEF)
-    pair(interrupted, 3, tmp_path, **zero(3), **BRIEF)
-    pair(run, tmp_path, **DDP, **BRIEF)
-    assert_same_training(tmp_path, alone(**BRIEF))
+    pair(interrupted, 1, tmp_path, **FSDP, **SHALLOW)
+    interrupted(2, tmp_path, **SHALLOW)
+    pair(interrupted, 3, tmp_path, **zero(3), **SHALLOW)
+    pair(run, tmp_path, **DDP, **SHALLOW)
+    assert_same_training(tmp_path, alone(**SHALLOW))
     model, report = AutoModelForMaskedLM.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
@@ -129,7 +132,7 @@ def test_a_run_is_handed_from_engine_to_engine(pair, alone, tmp_path):
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero2-offload", "zero3"])
 def test_a_resumed_bf16_run_with_dropout_is_bit_identical(pair, alone, tmp_path, engine):
-    dropping = MODELS["bert"] | {"hidden_dropout_prob": 0.1}
+    dropping = MODELS["bert"] | {"hidden_dropout_prob": 0.1, "num_hidden_layers": 1}
     settings = BRIEF | {"train__precision": "bf16", "model__config": dropping}
     pair(run, tmp_path / "whole", **EVERY[engine], **settings, **HALF_WAY)
     assert_resumes_exactly(pair, tmp_path / "whole", **EVERY[engine], **settings)
@@ -154,7 +157,7 @@ def with_output_dtypes(out, **settings):
 )
 def test_mixed_precision_keeps_fp32_masters(pair, alone, tmp_path, engine, precision):
     """At this rate the whole run moves a weight by less than 16 bits can show."""
-    settings = {"optim__lr": 2e-6, "train__steps": 4}
+    settings = {"optim__lr": 2e-6, "train__steps": 4, "model__config__num_hidden_layers": 1}
     assert (
         pair(with_output_dtypes, tmp_path, **ENGINES[engine], **settings, train__precision=precision)
         == [{DTYPES[precision]}] * 2
@@ -193,6 +196,7 @@ def with_huge_loss_scale(out, **settings):
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero1", "zero2-offload", "zero3"])
 def test_fp16_overflow_lowers_the_scale_and_a_hook_sees_unscaled_and_clipped_gradients(pair, tmp_path, engine):
     settings = {"train__precision": "fp16", "train__steps": 9, "optim__schedule": "constant", "optim__clip": 0.01}
+    settings["model__config__num_hidden_layers"] = 1
     (scale, norms), second = pair(with_huge_loss_scale, tmp_path, **EVERY[engine], **settings)
     assert 2**10 < scale < 2**20 and (scale, norms) == second
     assert 0 < len(norms) < 9 and norms == pytest.approx([0.01] * len(norms), rel=1e-3)
@@ -232,8 +236,8 @@ def test_gradients_are_reduced_once_a_step_if_memory_allows(pair, alone, tmp_pat
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3-offload"])
 def test_one_process_can_use_a_sharding_engine(alone, tmp_path, capfd, engine):
-    assert stopped_and_resumed(tmp_path, **EVERY[engine], **BRIEF).startswith(NAMES[engine.partition("-")[0]])
-    assert_same_training(tmp_path, alone(**BRIEF))
+    assert stopped_and_resumed(tmp_path, **EVERY[engine], **SHALLOW).startswith(NAMES[engine.partition("-")[0]])
+    assert_same_training(tmp_path, alone(**SHALLOW))
     assert capfd.readouterr().out == ""
 
 
@@ -247,8 +251,8 @@ def test_the_users_deepspeed_file_is_in_force(pair, alone, tmp_path):
     file = tmp_path / "zero.json"
     file.write_text(json.dumps({"zero_optimization": own, "train_batch_size": "auto", "wall_clock_breakdown": True}))
     settings = {"train__strategy": "deepspeed", "train__deepspeed__config": str(file)}
-    assert pair(stopped_and_resumed, tmp_path / "run", **settings, **BRIEF) == ["deepspeed ZeRO-3 with offload"] * 2
-    assert_same_training(tmp_path / "run", alone(**BRIEF))
+    assert pair(stopped_and_resumed, tmp_path / "run", **settings, **SHALLOW) == ["deepspeed ZeRO-3 with offload"] * 2
+    assert_same_training(tmp_path / "run", alone(**SHALLOW))
     assert pair.stdout() == ""
 
 
@@ -259,14 +263,14 @@ def on_two_nodes(function, *args, **settings):
 
 def test_four_processes(alone, tmp_path, tmp_path_factory):
     """Hybrid sharding needs two of each kind of peer, and sums of more than two terms depend on their order."""
-    team, muon = Team(4, tmp_path_factory), BRIEF | {"optim__name": "muon"}
+    team, muon = Team(4, tmp_path_factory), SHALLOW | {"optim__name": "muon"}
     try:
-        team(run, tmp_path / "ddp", **BRIEF, **HALF_WAY)
-        assert_resumes_exactly(team, tmp_path / "ddp", **BRIEF)
+        team(run, tmp_path / "ddp", **SHALLOW, **HALF_WAY)
+        assert_resumes_exactly(team, tmp_path / "ddp", **SHALLOW)
         names = team(on_two_nodes, stopped_and_resumed, tmp_path / "hybrid", **HYBRID, **muon)
     finally:
         team.close()
     assert names == ["hybrid fsdp, 2 replicas of 2 shards"] * 4
     assert len(checkpoints_in(tmp_path / "hybrid")[-1].tensor_files) == 2
-    assert_same_training(tmp_path / "ddp", alone(**BRIEF))
+    assert_same_training(tmp_path / "ddp", alone(**SHALLOW))
     assert_same_training(tmp_path / "hybrid", alone(**muon), 1e-4)

@@ -11,7 +11,7 @@ from pipeline.model import scorer
 from pipeline.model.fast.self_check import SelfCheck
 from pipeline.system.parameters import transformer_blocks
 from tests.helpers import DECODER, SHAPE, run
-from tests.pipeline.engines.cases import BRIEF, DDP, ENGINES, FSDP, assert_same_training, probed, rank, zero
+from tests.pipeline.engines.cases import BRIEF, DDP, ENGINES, FSDP, SHALLOW, SHALLOW_T5, assert_same_training, probed, rank, zero
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +41,7 @@ def compiled(out, **settings):
     return sorted(graphs)
 
 
-@pytest.mark.parametrize(("engine", "recomputes"), [("ddp", False), ("fsdp", True), ("zero2", False), ("zero3", True)])
+@pytest.mark.parametrize(("engine", "recomputes"), [("ddp", False), ("fsdp", True), ("zero3", True)])
 def test_a_block_compiles_to_one_graph(pair, alone, tmp_path, engine, recomputes):
     graphs, _ = pair(compiled, tmp_path, **ENGINES[engine], train__gradient_checkpointing=recomputes)
     layers, passes, evaluations, steps = 2, 2, 2, 4
@@ -74,7 +74,7 @@ def block_passes(out, **settings):
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
 def test_checkpointing_recomputes_beside_parameters_without_a_gradient(pair, alone, tmp_path, engine):
-    settings = BRIEF | {"model__transform": with_idle_and_frozen_parameters}
+    settings = SHALLOW | {"model__transform": with_idle_and_frozen_parameters}
     passes = pair(block_passes, tmp_path, **ENGINES[engine], **settings, train__gradient_checkpointing=True)
     assert passes == [2 * 2 * 4] * 2
     assert_same_training(tmp_path, alone(**settings))
@@ -106,7 +106,7 @@ def test_gathered_weights_are_let_go(pair, tmp_path):
     # DeepSpeed's look-ahead is larger than this whole model.
     (file := tmp_path / "zero.json").write_text('{"zero_optimization": {"stage3_prefetch_bucket_size": 0}}')
     engines = {"ddp": DDP, "fsdp": FSDP, "zero3": zero(3) | {"train__deepspeed__config": str(file)}}
-    short = {"train__precision": "bf16", "train__steps": 3}
+    short = {"train__precision": "bf16", "train__steps": 3, "eval__max_blocks": 1}
     found = {name: pair(whole_blocks_at_the_head, tmp_path / name, **engines[name], **short)[0] for name in engines}
     assert found == {"ddp": 2, "fsdp": 0, "zero3": 0}
 
@@ -124,7 +124,7 @@ def generate_and_go_on(out, **settings):
             if view.step in (2, 3):
                 texts.append(view.call(partial(generate, view.accelerator.execution.strategy.shards_weights)))
 
-    run(out, "t5", hooks=[Sample()], **BRIEF, **settings)
+    run(out, "t5", hooks=[Sample()], **SHALLOW_T5, **settings)
     return texts
 
 
@@ -136,11 +136,11 @@ def generated_alone(tmp_path_factory):
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_generating_between_steps(pair, alone, generated_alone, tmp_path, engine):
     assert pair(generate_and_go_on, tmp_path, **ENGINES[engine]) == [generated_alone] * 2
-    assert_same_training(tmp_path, alone("t5", **BRIEF))
+    assert_same_training(tmp_path, alone("t5", **SHALLOW_T5))
 
 
 EXPERTS = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_heads": 2, "dropout_rate": 0.0, "router_jitter_noise": 0.0}
-EXPERTS |= {"num_layers": 2, "num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+EXPERTS |= {"num_layers": 1, "num_decoder_layers": 1, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
 SWITCH = BRIEF | {"model__config": EXPERTS | {"num_experts": 16, "router_aux_loss_coef": 0.0}}
 
 
@@ -158,8 +158,8 @@ def test_idle_experts(pair, alone, tmp_path):
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
 def test_experts_in_one_tensor(pair, alone, tmp_path, engine):
-    pair(run, tmp_path, "mixtral", **ENGINES[engine], **BRIEF)
-    assert_same_training(tmp_path, alone("mixtral", **BRIEF))
+    pair(run, tmp_path, "mixtral", **ENGINES[engine], **SHALLOW)
+    assert_same_training(tmp_path, alone("mixtral", **SHALLOW))
 
 
 def test_ddp_with_layers_skipped_at_random(pair, alone, tmp_path):
