@@ -14,6 +14,8 @@ from pipeline import cli as pretrain
 from pipeline.cli import finetune
 from pipeline.config import PretrainConfig, loader
 from pipeline.config.files import parse_yaml
+from pipeline.monitor import pace
+from pipeline.runs import settings
 from tests.helpers import ENCODER, command
 from tests.pipeline.finetuning.labelled import graded, records, tagged, write
 from tests.pipeline.model.adapting import TEXTS, TOKENIZER, stock
@@ -118,7 +120,7 @@ def user_files(tmp_path_factory):
 
 @pytest.fixture
 def short_runs(monkeypatch):
-    layered = loader._layered
+    layered = loader.layered
 
     def shortened(schema, *layers):
         asked = layered(schema, *layers)
@@ -131,7 +133,9 @@ def short_runs(monkeypatch):
                 short |= {"model.config.num_key_value_heads": 2} if asked.model.type == "llama" else {}
         return layered(schema, *layers, short)
 
-    monkeypatch.setattr(loader, "_layered", shortened)
+    for module in (loader, settings):
+        monkeypatch.setattr(module, "layered", shortened)
+    monkeypatch.setattr(pace, "MATRIX_SIZES", (16,))  # `plan` and `submit` time this machine
 
 
 def local_commands(line):

@@ -10,9 +10,8 @@ import torch
 from blocktrain import UserError
 from pipeline.launch.processes import Processes
 from pipeline.model.fast import fused_loss
-from pipeline.runs.folder import RunFolder
 from tests import simulated_device
-from tests.helpers import MODELS, StopAt, column, run, same_weights
+from tests.helpers import MODELS, StopAt, column, run, same_weights, status
 from tests.pipeline.finetuning.labelled import finetune
 from tests.pipeline.inference import stock
 from tests.pipeline.launch.real import FORKS
@@ -114,7 +113,7 @@ def test_the_device_refuses_mixed_tensors_and_counts_operations(on_device):
 
 
 def chosen(out):
-    return RunFolder(out).read()["record"]["choices"]["micro_batch_size"]
+    return status(out)["record"]["choices"]["micro_batch_size"]
 
 
 def peak_of(*args, **settings):
@@ -200,7 +199,7 @@ def with_a_head_that_is_wrong_in_fp16(out, **settings):
 
     with mock.patch.object(fused_loss, "_product", product):
         run(out, train__steps=1, train__micro_batch_size=8, model__config=ONE_LAYER["bert"], **settings)
-    return RunFolder(out).read()["record"]["choices"]["fast_head"]
+    return status(out)["record"]["choices"]["fast_head"]
 
 
 def test_a_fast_path_is_checked_on_the_device_and_in_the_precision_that_run(on_device, tmp_path):

@@ -11,7 +11,7 @@ from blocktrain import UserError
 from pipeline.engines.deepspeed import DeepSpeed
 from pipeline.launch.processes import Processes
 from pipeline.optim import muon
-from pipeline.runs import export
+from pipeline.training import exportable
 from tests.helpers import run
 from tests.pipeline.engines.cases import ENGINES
 
@@ -28,7 +28,7 @@ def costs(out, **settings):
         view.optimizer.register_step_pre_hook(lambda *_: sums_so_far.append(sums.call_count))
 
     with (
-        spy_on(export, "build_model") as built,
+        spy_on(exportable, "build_model") as built,
         spy_on(muon, "orthogonalised") as stacks,
         spy_on(Processes, "sum") as sums,
     ):

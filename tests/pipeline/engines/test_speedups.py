@@ -11,7 +11,18 @@ from pipeline.model import scorer
 from pipeline.model.fast.self_check import SelfCheck
 from pipeline.system.parameters import transformer_blocks
 from tests.helpers import DECODER, SHAPE, run
-from tests.pipeline.engines.cases import BRIEF, DDP, ENGINES, FSDP, SHALLOW, SHALLOW_T5, assert_same_training, probed, rank, zero
+from tests.pipeline.engines.cases import (
+    BRIEF,
+    DDP,
+    ENGINES,
+    FSDP,
+    SHALLOW,
+    SHALLOW_T5,
+    assert_same_training,
+    probed,
+    rank,
+    zero,
+)
 
 pytestmark = pytest.mark.slow
 

@@ -8,21 +8,20 @@ import pytest
 
 from pipeline import cli
 from pipeline.launch import processes
-from pipeline.runs.folder import RunFolder
 from pipeline.runs.lease import is_leased
-from tests.helpers import CORPUS, flags, tiny
+from tests.helpers import CORPUS, flags, status, tiny
 from tests.pipeline.launch.real import Started, free_port, hook, ranks
 
 pytestmark = pytest.mark.slow
 HOST = socket.gethostname()
 
 
-def the_error(started, status):
+def the_error(started, code):
     """Everything from the first error on."""
     statuses, output = [each.wait() for each in started], "".join(each.stderr for each in started)
-    assert statuses == [status] * len(started), output
+    assert statuses == [code] * len(started), output
     assert output.count("error: ") == 1, output
-    assert output.count("Traceback") == (status == 1), output
+    assert output.count("Traceback") == (code == 1), output
     assert "[c10d]" not in output
     return output.partition("error: ")[2]
 
@@ -32,7 +31,7 @@ def test_a_crash_is_told_once_with_rank_and_host(tmp_path, rank):
     config = tiny(tmp_path / "run", hooks=hook("Fails"))
     error = the_error(ranks(tmp_path, flags(config), env={"FAILING_RANK": rank, "HOW": "crash"}), 1)
     assert error.startswith(f"rank {rank} on {HOST} failed: ZeroDivisionError: division by zero\n")
-    assert RunFolder(tmp_path / "run").read()["state"] == "failed"
+    assert status(tmp_path / "run")["state"] == "failed"
     assert not is_leased(tmp_path / "run")
 
 

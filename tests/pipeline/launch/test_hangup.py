@@ -8,9 +8,8 @@ import sys
 
 import pytest
 
-from pipeline.runs.folder import RunFolder
 from pipeline.system.signals import Stop
-from tests.helpers import run
+from tests.helpers import run, status
 from tests.pipeline.launch.real import ENV, PATIENCE_S
 from tests.slurm_cluster import wait_until
 
@@ -53,8 +52,8 @@ def test_a_run_saves_when_its_terminal_closes(tmp_path, monkeypatch):
             assert not run(tmp_path, hooks=[ClosesTerminal()]).finished
         finally:
             signal.signal(signal.SIGHUP, own)
-    status = RunFolder(tmp_path).read()
-    assert (status["state"], status["saved_step"]) == ("stopped", 2)
+    stored = status(tmp_path)
+    assert (stored["state"], stored["saved_step"]) == ("stopped", 2)
 
 
 @pytest.mark.slow

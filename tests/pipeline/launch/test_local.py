@@ -19,8 +19,7 @@ from blocktrain import UserError
 from pipeline.cli import finetune
 from pipeline.launch import ranks
 from pipeline.launch.local import on_every_process, workers_to_start
-from pipeline.runs.folder import RunFolder
-from tests.helpers import StopAt, column, command, flags, run, tiny
+from tests.helpers import StopAt, column, command, flags, run, status, tiny
 from tests.pipeline.engines.team import Team
 from tests.pipeline.launch import errands
 from tests.pipeline.launch.real import HERE, PATIENCE_S, Started, has_ended, hook
@@ -60,7 +59,7 @@ def test_workers_stop_on_signals_and_resume_from_python(tmp_path, uninterrupted,
 
     result = run(out, train__processes=2, hooks=[StopAt(99)])
     assert (result.finished, result.step, result.model) == (True, 6, out / "model")
-    assert RunFolder(out).read()["setup"]["processes"] == 2
+    assert status(out)["setup"]["processes"] == 2
     assert column(out) == pytest.approx(column(uninterrupted), abs=1e-5)
 
 

@@ -11,8 +11,7 @@ import pytest
 import yaml
 
 from pipeline.config.files import shipped
-from pipeline.runs.folder import RunFolder
-from tests.helpers import CORPUS, column, command, flags, tiny
+from tests.helpers import CORPUS, column, command, flags, status, tiny
 from tests.pipeline.launch.real import ENV, HERE, PATIENCE_S, hook, with_forks
 from tests.slurm_cluster import slurm_cluster, wait_until  # noqa: F401
 
@@ -73,10 +72,10 @@ def test_a_two_node_job_saves_before_its_time_limit_returns_and_finishes(
     cluster.ask("scontrol", "update", f"job={job}", "TimeLimit=60")
     assert cluster.ending(job) == ("COMPLETED", 1), cluster.logs()
 
-    log, status = (out / "slurm" / "job.log").read_text(), RunFolder(out).read()
+    log, stored = (out / "slurm" / "job.log").read_text(), status(out)
     assert "Stopped by SIGUSR1 and saved at step 2." in log
     assert log.count("set up on n1") == log.count("processes 2 (ddp)") == 2
-    assert (status["state"], status["starts"]) == ("finished", [0, 2])
+    assert (stored["state"], stored["starts"]) == ("finished", [0, 2])
     assert yaml.safe_load((out / "config.yaml").read_text())["log"]["project"] == AWKWARD
     for key in ("train/loss", "eval/loss"):
         assert column(out, key) == pytest.approx(column(uninterrupted, key), abs=1e-5)
@@ -109,7 +108,7 @@ def test_one_task_of_a_sweep_returns_and_the_other_never_stops(cluster, tmp_path
     cluster.wait_for(lambda: f"Job {job}_1, start 2" in cluster.logs())
     (out / "go").touch()
     assert [cluster.ending(f"{job}_{task}") for task in (1, 0)] == [("COMPLETED", 1), ("COMPLETED", 0)], cluster.logs()
-    assert [RunFolder(out / f"seed={seed}").read()["starts"] for seed in (0, 1)] == [[0, 2], [0]]
+    assert [status(out / f"seed={seed}")["starts"] for seed in (0, 1)] == [[0, 2], [0]]
     assert "Stopped by SIGUSR1" in (out / "seed=0" / "slurm" / "job.log").read_text()
     assert column(out / "seed=0") == pytest.approx(column(uninterrupted), abs=1e-5)
     assert command("compare", out, "--json") == 0
@@ -144,12 +143,12 @@ def test_a_job_saves_when_it_is_put_back_or_cancelled_and_then_stays_away(cluste
     cluster.ask("scancel", job)
     assert cluster.ending(job) == ("CANCELLED", 1), cluster.logs()
     assert cluster.logs().count("Stopped by SIGTERM") == cluster.logs().count("SLURM has ended job") == 2
-    assert [RunFolder(out).read()[key] for key in ("starts", "saved_step")] == [[0, 2], 4]
+    assert [status(out)[key] for key in ("starts", "saved_step")] == [[0, 2], 4]
 
 
-@pytest.mark.parametrize("status, restarts, reason", [(1, 1, "2 starts in a row saved nothing"), (2, 0, "mend the")])
-def test_a_job_that_gets_nowhere_does_not_return(cluster, status, restarts, reason):
-    script = f"pretrain supervise --attempts=2 run -- srun bash -c 'exit {status}'"
+@pytest.mark.parametrize("code, restarts, reason", [(1, 1, "2 starts in a row saved nothing"), (2, 0, "mend the")])
+def test_a_job_that_gets_nowhere_does_not_return(cluster, code, restarts, reason):
+    script = f"pretrain supervise --attempts=2 run -- srun bash -c 'exit {code}'"
     job = cluster.ask("sbatch", "--parsable", "--requeue", "--output=job.log", "--wrap", script)
     assert cluster.ending(job) == ("FAILED", restarts), cluster.logs()
     assert reason in cluster.logs()

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from pipeline import cli
-from pipeline.runs.folder import RunFolder
 from pipeline.system import signals
-from tests.helpers import flags, run, same_weights, tiny
+from tests.helpers import flags, run, same_weights, status, tiny
 from tests.pipeline.launch.real import PATIENCE_S, Started, hook
 from tests.slurm_cluster import wait_until
 
@@ -19,8 +18,8 @@ def assert_stopped(started, out, reason, step):
     assert started.wait() == 75, started.stderr
     assert f"Stopped by {reason} and saved at step {step}." in started.stderr
     assert "Traceback" not in started.stderr
-    status = RunFolder(out).read()
-    assert (status["state"], status["saved_step"]) == ("stopped", step)
+    stored = status(out)
+    assert (stored["state"], stored["saved_step"]) == ("stopped", step)
 
 
 @pytest.mark.slow
@@ -77,7 +76,7 @@ def test_the_time_limit_stops_a_run_resumably(tmp_path):
     config = tiny(tmp_path / "run", hooks=hook("Slow"), train__steps=10**5, train__time_limit_minutes=0.1)
     started = Started(tmp_path, flags(config))
     started.wait()
-    assert_stopped(started, tmp_path / "run", "the time limit", RunFolder(tmp_path / "run").read()["saved_step"])
+    assert_stopped(started, tmp_path / "run", "the time limit", status(tmp_path / "run")["saved_step"])
 
 
 @pytest.mark.parametrize("step_s, save_s", [(0.5, 0.1), (7, 40), (45, 3)])
