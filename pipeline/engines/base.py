@@ -21,7 +21,7 @@ from pipeline.launch.processes import Processes
 from pipeline.model.scorer import Score, Scorer
 from pipeline.optim.groups import Rates, group_rules
 from pipeline.optim.optimizers import build_optimizer
-from pipeline.runs.tensors import Piece, TensorReader
+from pipeline.runs.tensors import WEIGHTS, Piece, TensorReader
 from pipeline.system.hardware import autocast
 from pipeline.system.notices import require_extra
 from pipeline.system.parameters import local
@@ -36,7 +36,7 @@ def _refused(instead: str) -> Callable[..., NoReturn]:
 
 
 class Engine(Accelerator):
-    """Unlike in a stock `Accelerator`, gradients are summed over micro-batches and processes, not averaged."""
+    """Trains on one process or under DDP. Unlike a stock `Accelerator`, it sums gradients and does not average."""
 
     def __init__(self, scorer: Scorer, processes: Processes, execution: Execution, optim: OptimConfig) -> None:
         """`scorer` is on the host. An engine that shards weights takes them from the first process alone."""
@@ -93,7 +93,7 @@ class Engine(Accelerator):
         return norm
 
     def prepare_model(self, model: nn.Module, device_placement: bool | None = None, **_: Any) -> nn.Module:
-        """For a second model, such as a teacher."""
+        """Move a second, frozen model to the device, such as a teacher."""
         if any(parameter.requires_grad for parameter in model.parameters()):
             raise UserError(
                 "A second model is neither trained nor saved, so call .requires_grad_(False) on it first. "
@@ -123,7 +123,7 @@ class Engine(Accelerator):
 
     @property
     def name(self) -> str:
-        """What really runs."""
+        """Name the engine that really runs, for the start-up line."""
         return "ddp" if isinstance(self.module, DistributedDataParallel) else "single process"
 
     def place(self, scorer: Scorer) -> nn.Module:
@@ -143,7 +143,7 @@ class Engine(Accelerator):
         return module
 
     def call(self, function: Callable[[PreTrainedModel], Any]) -> Any:
-        """`function(model)`, uncompiled and without gradients or dropout. All processes must call it together."""
+        """Call `function(model)` uncompiled, without gradients or dropout. All processes must do so together."""
         was_training = self.module.training
         self.scorer.calls = [function]
         try:
@@ -157,14 +157,15 @@ class Engine(Accelerator):
         return self.norm(self._gradients())
 
     def weight_norm(self) -> Tensor:
-        """All processes must ask together."""
+        """Return the norm of all weights. All processes must ask together."""
         return self.norm([local(parameter.detach()) for parameter in self.model.parameters()])
 
     def norm(self, tensors: list[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(tensors).to(self.processes.device)
 
     def divide_gradients(self, divisor: Tensor) -> None:
-        if gradients := self._gradients():
+        gradients = self._gradients()
+        if gradients:
             torch._foreach_div_(gradients, divisor)
 
     def update(self) -> None:
@@ -179,18 +180,24 @@ class Engine(Accelerator):
         self.rates.set(factor, self.execution.phase)
 
     def weight_holdings(self) -> state.Holdings:
-        """Where this process has its fp32 weights. A tied weight comes once, under its first name."""
+        """Say where this process has its fp32 weights. A tied weight comes once, under its first name."""
         return {parameter: [state.Span.whole(name, parameter)] for name, parameter in self.model.named_parameters()}
 
     def optimizer_holdings(self) -> state.Holdings:
         return self.weight_holdings()
 
     def pieces(self) -> dict[str, Piece]:
-        """This process's part of a checkpoint, found without talking to the others. It may be live memory."""
+        """Return this process's part of a checkpoint, without talking to the others. It may be live memory."""
         if not self.writes:
             return {}
-        pieces = state.buffer_pieces(self.model) if self.processes.is_main else {}
-        pieces |= state.weight_pieces(self.weight_holdings())
+        pieces = {}
+        if self.processes.is_main:
+            persistent = self.model.state_dict().keys()
+            for name, buffer in self.model.named_buffers():
+                if name in persistent:
+                    pieces[WEIGHTS + name] = Piece.whole(buffer)
+        for holder, spans in self.weight_holdings().items():
+            pieces |= {WEIGHTS + span.name: span.piece(local(holder)) for span in spans if span.length}
         return pieces | state.optimizer_pieces(self.optimizer, self.optimizer_holdings())
 
     def restore(self, reader: TensorReader) -> None:
@@ -209,11 +216,11 @@ class Engine(Accelerator):
         self.clear_gradients()
 
     def from_main(self, weight: Tensor) -> Tensor:
-        """The first process's, on the device. The others' own is never read, since it may be hollow."""
-        device = self.processes.device
-        shared = (
-            weight.to(device).contiguous() if self.processes.is_main else weight.new_empty(weight.shape, device=device)
-        )
+        """Return the first process's weight, on the device. The others' own is never read: it may hold no values."""
+        if self.processes.is_main:
+            shared = weight.to(self.device).contiguous()
+        else:
+            shared = weight.new_empty(weight.shape, device=self.device)
         dist.broadcast(shared, src=0)
         return shared
 
@@ -247,7 +254,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
 
 @contextmanager
 def _apart_from_other_accelerators(accelerator: Accelerator) -> Iterator[None]:
-    """Accelerators share their settings. Ours must neither inherit the user's, nor bind those made after the run."""
+    """Give `accelerator` settings of its own. Else it would inherit the user's, and bind those made after the run."""
     shared = AcceleratorState._shared_state, GradientState._shared_state
     earlier = [dict(each) for each in shared]
     for each in shared:
@@ -269,7 +276,7 @@ def joint_norm(own_norm: Tensor, group: Any = None) -> Tensor:
 
 
 def refuse_skipped_layers(model: PreTrainedModel, strategy: str, allows_idle_experts: bool) -> None:
-    """Processes that run different layers would wait for each other's shards for ever."""
+    """Refuse a model whose processes may run different layers: they would wait for each other's shards for ever."""
     for key, value in model.config.to_dict().items():
         if "layerdrop" in key and value:
             raise UserError(

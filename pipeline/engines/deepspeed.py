@@ -152,11 +152,11 @@ class DeepSpeed(Engine):
             master.grad = gradient
 
     def _forward(self, *args: Any, **batch: Tensor) -> Any:
-        if not torch.is_grad_enabled():
-            with self._surroundings():
-                return self.engine(*args, **batch)
-        self.engine.set_gradient_accumulation_boundary(self._is_last_pass)
-        with self._surroundings(), replaced(functional, "linear", self.linear):
+        linear = functional.linear
+        if torch.is_grad_enabled():
+            self.engine.set_gradient_accumulation_boundary(self._is_last_pass)
+            linear = self.linear
+        with self._surroundings(), replaced(functional, "linear", linear):
             return self.engine(*args, **batch)
 
     def _step(self, norm: Tensor) -> None:
@@ -172,17 +172,25 @@ class DeepSpeed(Engine):
 
     @contextmanager
     def _surroundings(self) -> Iterator[None]:
-        """DeepSpeed prints to standard output. It takes LOCAL_RANK for the GPU's number, which under srun it is not."""
+        """Keep DeepSpeed off standard output, and make LOCAL_RANK the GPU's number, which under srun it is not."""
         index = self.processes.device.index
         local_rank = os.environ.get("LOCAL_RANK", 0) if index is None else index
         with redirect_stdout(sys.stderr), patch_environment(local_rank=local_rank):
             yield
 
     def _start(self, settings: dict[str, Any]) -> Any:
-        deepspeed = _import_deepspeed()
-        device = self.processes.device
-        if (found := deepspeed.get_accelerator().device_name()) != device.type:
-            raise UserError(f"DeepSpeed would train on {found}, not {device.type}. Set DS_ACCELERATOR={device.type}.")
+        import deepspeed
+
+        logging.getLogger("DeepSpeed").handlers = [logging.lastResort]  # type: ignore[list-item]  # not standard output
+        warnings.filterwarnings("ignore", "`torch.distributed.*_tensor` is deprecated", FutureWarning)  # at every step
+        # Else it takes seconds to probe for compilers, and 35 s to build deepspeed_shm_comm. gloo does as well.
+        deepspeed.ops.__compatible_ops__ = {}
+        accelerator = deepspeed.get_accelerator()
+        found, ours = accelerator.device_name(), self.device.type
+        if found != ours:
+            raise UserError(f"DeepSpeed would train on {found}, not {ours}. Set DS_ACCELERATOR={ours}.")
+        if ours == "cpu":
+            accelerator.is_fp16_supported = lambda: True  # torch emulates it
         while _started:
             _started.pop().destroy()
         deepspeed.init_distributed(dist.get_backend(), timeout=self.processes.timeout, verbose=False)
@@ -193,20 +201,21 @@ class DeepSpeed(Engine):
             self._split_parameters(deepspeed, settings)
         engine = deepspeed.initialize(model=self.scorer, optimizer=self.optimizer, config=settings)[0]
         _started.append(engine)
-        for block in transformer_blocks(self.model) if self.shards and self.execution.speedups.compiles_blocks else ():
-            for hooks in (block._forward_pre_hooks, block._forward_hooks):  # else they are compiled with the block
-                hooks.update({key: torch.compiler.disable(hook) for key, hook in hooks.items()})
+        if self.shards and self.execution.speedups.compiles_blocks:
+            for block in transformer_blocks(self.model):
+                for hooks in (block._forward_pre_hooks, block._forward_hooks):  # else they are compiled with the block
+                    hooks.update({key: torch.compiler.disable(hook) for key, hook in hooks.items()})
         if engine.dp_world_size != self.processes.count:
             raise UserError(f"DeepSpeed sees {engine.dp_world_size} processes, not {self.processes.count}.")
         return engine
 
     def _split_parameters(self, deepspeed: Any, settings: dict[str, Any]) -> None:
-        """One by one. Left to itself, DeepSpeed first moves the whole model to the device."""
+        """Shard the parameters one by one. Left to itself, DeepSpeed first moves the whole model to the device."""
         dtype = DTYPES[self.execution.precision]
         for parameter in self.model.parameters():  # zero.Init sends each from the first process
-            parameter.data = (
-                parameter.data.to(dtype) if self.processes.is_main else torch.empty_like(parameter, dtype=dtype)
-            )
+            if not self.processes.is_main:
+                parameter.data = torch.empty_like(parameter, dtype=dtype)
+            parameter.data = parameter.data.to(dtype)
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(self.processes.device)
         if self.execution.speedups.compiles_blocks:  # gather them whole, since a hook inside one breaks its graph
@@ -215,8 +224,7 @@ class DeepSpeed(Engine):
             if not all(parameter.requires_grad for parameter in self.model.parameters()):
                 # A block is let go when its input's gradient arrives or, if that needs none, before its backward pass.
                 self.model.enable_input_require_grads()
-        remote = settings["zero_optimization"].get("offload_param", {})
-        on_host = remote.get("device") == "cpu"
+        on_host = self.execution.strategy.zero.offloads_parameters
         stock = functional.linear
         deepspeed.zero.Init(self.scorer, config_dict_or_path=settings, remote_device="cpu" if on_host else None)
         # It has put in a linear that lets go of gathered weights. Only our uncompiled training passes should use it.
@@ -231,15 +239,3 @@ class ThroughZero(nn.Module):
         super().__init__()
         self.scorer = scorer
         self.forward = forward
-
-
-def _import_deepspeed() -> Any:
-    import deepspeed
-
-    logging.getLogger("DeepSpeed").handlers = [logging.lastResort]  # type: ignore[list-item]  # not standard output
-    warnings.filterwarnings("ignore", "`torch.distributed.*_tensor` is deprecated", FutureWarning)  # at every step
-    # Else it takes seconds to probe for compilers, and 35 s to build deepspeed_shm_comm. gloo does as well.
-    deepspeed.ops.__compatible_ops__ = {}
-    if (accelerator := deepspeed.get_accelerator()).device_name() == "cpu":
-        accelerator.is_fp16_supported = lambda: True  # torch emulates it
-    return deepspeed

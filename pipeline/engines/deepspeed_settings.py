@@ -41,8 +41,17 @@ INSTEAD = {
 
 
 def settle_zero(config: DeepSpeedConfig) -> Zero:
-    """Each `auto` follows the user's file."""
-    zero = Zero(file=config.config, entries=_read(config.config))
+    """Read the user's file, if there is one, and let each `auto` follow it."""
+    tree = {}
+    if config.config:
+        try:
+            tree = json.loads(Path(config.config).read_bytes())
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise UserError(f"Cannot read train.deepspeed.config, {config.config}, as JSON: {reason}.") from error
+    if not isinstance(tree, dict):
+        raise UserError(f"train.deepspeed.config, {config.config}, must hold a JSON object.")
+    zero = Zero(file=config.config, entries={key: value for key, value in dotted(tree) if value not in ("auto", None)})
     own = {key.removeprefix(ZERO): value for key, value in zero.entries.items() if key.startswith(ZERO)}
     for key, value in own.items():
         if key not in PASSED_ON_TO_ZERO:
@@ -69,7 +78,7 @@ def settle_zero(config: DeepSpeedConfig) -> Zero:
 
 
 def check_own_settings(zero: Zero, optim: OptimConfig, execution: Execution | None = None, passes: int = 0) -> None:
-    """`passes` is the micro-batches per step and process. Without `execution`, what depends on it is not compared."""
+    """Refuse what the user's file says against the run. `passes` is the micro-batches per step and process."""
     ours: dict[str, tuple[str, Any]] = {
         "train_batch_size": ("train.batch_size", execution and execution.batch_size),
         "train_micro_batch_size_per_gpu": ("train.micro_batch_size", execution and execution.micro_batch_size),
@@ -125,20 +134,6 @@ def engine_settings(execution: Execution, optim: OptimConfig, count: int) -> dic
     if precision != "fp32" and zero.stage > 1:  # stage 1 accumulates in the weights' own precision
         settings[precision] = {"enabled": True} | ({"loss_scale": 1} if precision == "fp16" else {})
     return settings | _nested({k: v for k, v in zero.entries.items() if k.split(".")[0] in PASSED_ON})
-
-
-def _read(file: str | None) -> dict[str, Any]:
-    """The user's file under dotted keys, without what it leaves to "auto"."""
-    if not file:
-        return {}
-    try:
-        tree = json.loads(Path(file).read_bytes())
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise UserError(f"Cannot read train.deepspeed.config, {file}, as JSON: {reason}.") from error
-    if not isinstance(tree, dict):
-        raise UserError(f"train.deepspeed.config, {file}, must hold a JSON object.")
-    return {key: value for key, value in dotted(tree) if value not in ("auto", None)}
 
 
 def _nested(flat: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ MEMORY_SHARE_FOR_WHOLE_GRADIENTS = 0.1
 
 
 class Fsdp(Engine):
-    """Set up here, since Accelerate's own path cannot wrap a bare masked model, and on CPUs falls back to DDP."""
+    """Calls `fully_shard` itself: Accelerate cannot wrap a bare masked model, and on CPUs falls back to DDP."""
 
     module: Any
 
@@ -45,19 +45,26 @@ class Fsdp(Engine):
     def place(self, scorer: Scorer) -> nn.Module:
         fills_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
         refuse_skipped_layers(self.model, "fsdp", allows_idle_experts=fills_unused)
-        if scalars := [name for name, parameter in self.model.named_parameters() if parameter.ndim == 0]:
-            raise UserError(f"FSDP cannot split the scalar {scalars[0]}. Use train.strategy=ddp or deepspeed.")
+        for name, parameter in self.model.named_parameters():
+            if parameter.ndim == 0:
+                raise UserError(f"FSDP cannot split the scalar {name}. Use train.strategy=ddp or deepspeed.")
         self.processes.ensure_group()
         mesh = _mesh(self.processes, self.execution.strategy.is_hybrid)
         self.group = mesh.get_group("shard")
         self.writes = self.processes.rank < self.group.size()
         gradient_bytes = sum(parameter.nbytes for parameter in scorer.parameters() if parameter.requires_grad)
-        room = MEMORY_SHARE_FOR_WHOLE_GRADIENTS * min(self.processes.gather(_total_memory(self.processes)))
-        self.reduces_once = gradient_bytes <= room
+        memory: float = total_memory(self.device)  # not what is free: a resumed run must sum in the same order
+        if self.device.type == "cpu":
+            memory /= self.processes.local_count
+        self.reduces_once = gradient_bytes <= MEMORY_SHARE_FOR_WHOLE_GRADIENTS * min(self.processes.gather(memory))
 
+        # A block that shares a weight, or that is only a container, stays in the outermost unit with the embeddings.
+        shared = shared_weights(self.model)
+        blocks = [block for block in transformer_blocks(self.model) if type(block).forward is not nn.Module.forward]
+        blocks = [block for block in blocks if shared.isdisjoint(block.parameters())]
         # Gathering 16-bit weights halves the traffic, and leaves autocast no copies to keep for the backward pass.
         precision = MixedPrecisionPolicy(DTYPES[self.execution.precision], torch.float32, cast_forward_inputs=False)
-        for unit in (*_separable_blocks(self.model), scorer):  # only one unit at a time is whole on the device
+        for unit in (*blocks, scorer):  # only one unit at a time is whole on the device
             for parameter in unit.parameters():
                 if not isinstance(parameter, DTensor):  # else it is of a block within
                     parameter.data = self.from_main(parameter.data)
@@ -87,7 +94,12 @@ class Fsdp(Engine):
             super().update()
 
     def weight_holdings(self) -> Holdings:
-        return {parameter: [self._span(name, parameter)] for name, parameter in self.model.named_parameters()}
+        holdings: Holdings = {}
+        for name, parameter in self.model.named_parameters():
+            rows = ceil(len(parameter) / self.group.size())
+            start = min(self.group.rank() * rows * prod(parameter.shape[1:]), parameter.numel())
+            holdings[parameter] = [Span(name, tuple(parameter.shape), start, local(parameter).numel())]
+        return holdings
 
     def optimizer_holdings(self) -> Holdings:
         """Optimizers that need whole tensors keep whole state, in one process each."""
@@ -97,11 +109,6 @@ class Fsdp(Engine):
                 holdings[parameter] = [Span.whole(span.name, parameter)]
         return holdings
 
-    def _span(self, name: str, parameter: Tensor) -> Span:
-        rows = -(-len(parameter) // self.group.size())
-        start = min(self.group.rank() * rows * prod(parameter.shape[1:]), parameter.numel())
-        return Span(name, tuple(parameter.shape), start, local(parameter).numel())
-
 
 def _reshard_without_gradients(root: Any, *_: Any) -> None:
     if not torch.is_grad_enabled():
@@ -109,12 +116,13 @@ def _reshard_without_gradients(root: Any, *_: Any) -> None:
 
 
 def _mesh(processes: Processes, hybrid: bool) -> DeviceMesh:
-    """From groups of our own, since those that a mesh makes have torch's timeout, not train.timeout_minutes."""
+    """Make the mesh from our own groups. Those that it would make have torch's timeout, not train.timeout_minutes."""
     device = processes.device.type
     world = dist.group.WORLD
     if not hybrid:
         return DeviceMesh.from_group(world, device, mesh_dim_names=("shard",))  # type: ignore[arg-type]
-    if len(sizes := set(processes.gather(processes.local_count))) > 1:
+    sizes = set(processes.gather(processes.local_count))
+    if len(sizes) > 1:
         raise UserError(
             f"train.fsdp.sharding=hybrid needs equally many processes on each node, not {min(sizes)} to {max(sizes)}. "
             "Set train.fsdp.sharding=full."
@@ -122,18 +130,3 @@ def _mesh(processes: Processes, hybrid: bool) -> DeviceMesh:
     ranks = torch.arange(processes.count, dtype=torch.int).view(-1, processes.local_count)
     groups = [dist.new_subgroups_by_enumeration(lists.tolist(), processes.timeout)[0] for lists in (ranks.T, ranks)]
     return DeviceMesh.from_group(groups, device, ranks, mesh_dim_names=("replicate", "shard"))
-
-
-def _separable_blocks(model: nn.Module) -> list[nn.Module]:
-    """A block that shares a weight, or that is only a container, stays in the outermost unit with the embeddings."""
-    shared = shared_weights(model)
-    return [
-        block
-        for block in transformer_blocks(model)
-        if type(block).forward is not nn.Module.forward and shared.isdisjoint(block.parameters())
-    ]
-
-
-def _total_memory(processes: Processes) -> float:
-    """Not what is free: a resumed run must sum its gradients in the same order."""
-    return total_memory(processes.device) / (processes.local_count if processes.device.type == "cpu" else 1)

@@ -1,15 +1,16 @@
 """A model's and an optimizer's state under the stock parameter names, however an engine has cut it up."""
 
 from collections.abc import Iterator
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from data_prep.common.errors import UserError
 from pipeline.optim.eight_bit import BLOCK, DESCRIBING_KEYS, TORCH_KEYS, Quantized
-from pipeline.runs.tensors import OPTIMIZER, WEIGHTS, Piece, TensorReader
+from pipeline.runs.tensors import OPTIMIZER, Piece, TensorReader
 from pipeline.system.parameters import local
 
 
@@ -37,16 +38,6 @@ Holdings = dict[Tensor, list[Span]]
 """For each tensor that the optimizer updates, what this process holds in it."""
 
 
-def buffer_pieces(model: nn.Module) -> dict[str, Piece]:
-    persistent = model.state_dict().keys()
-    return {WEIGHTS + name: Piece.whole(buffer) for name, buffer in model.named_buffers() if name in persistent}
-
-
-def weight_pieces(holdings: Holdings) -> dict[str, Piece]:
-    pairs = [(span, local(holder)) for holder, spans in holdings.items() for span in spans]
-    return {WEIGHTS + span.name: span.piece(held) for span, held in pairs if span.length}
-
-
 def optimizer_pieces(optimizer: Optimizer, holdings: Holdings) -> dict[str, Piece]:
     pieces: dict[str, Piece] = {}
     for holder, spans in holdings.items():
@@ -54,7 +45,12 @@ def optimizer_pieces(optimizer: Optimizer, holdings: Holdings) -> dict[str, Piec
             for span in (span for span in spans if span.length):
                 name = _name(span, key)
                 if quantized:
-                    pieces |= _quantized_pieces(name, span, quantized)
+                    # Blocks need not begin where the span does: `skipped` is how much of the first lies before it.
+                    blocks = slice(span.offset // BLOCK, ceil((span.offset + span.length) / BLOCK))
+                    pieces[name] = span.piece(quantized.codes)
+                    pieces[f"{name}/{span.start}/scales"] = Piece.whole(quantized.scales[blocks].clone())
+                    pieces[f"{name}/{span.start}/table"] = Piece.whole(quantized.table.clone())
+                    pieces[f"{name}/{span.start}/skipped"] = Piece.whole(torch.tensor(span.offset % BLOCK))
                 elif _is_per_element(value, holder):
                     pieces[name] = span.piece(local(value))
                 elif span.start == 0:
@@ -64,7 +60,7 @@ def optimizer_pieces(optimizer: Optimizer, holdings: Holdings) -> dict[str, Piec
 
 
 def stepped_names(reader: TensorReader) -> set[str]:
-    """The parameters that have optimizer state. One that never got a gradient may have none."""
+    """Name the parameters that have optimizer state. One that never got a gradient may have none."""
     return {name.removeprefix(OPTIMIZER).split("/")[0] for name in reader.shapes if name.startswith(OPTIMIZER)}
 
 
@@ -102,20 +98,8 @@ def _is_per_element(value: Any, holder: Tensor) -> bool:
     return isinstance(value, Tensor) and value.shape == holder.shape
 
 
-def _quantized_pieces(name: str, span: Span, moment: Quantized) -> dict[str, Piece]:
-    """Blocks need not begin where the span does, so `skipped` says how much of the first lies before it."""
-    first = span.offset // BLOCK
-    stop = -(-(span.offset + span.length) // BLOCK)
-    return {
-        name: span.piece(moment.codes),
-        f"{name}/{span.start}/scales": Piece.whole(moment.scales[first:stop].clone()),
-        f"{name}/{span.start}/table": Piece.whole(moment.table.clone()),
-        f"{name}/{span.start}/skipped": Piece.whole(torch.tensor(span.offset % BLOCK)),
-    }
-
-
 def _fill_elements(target: Tensor | Quantized, spans: list[Span], key: str, reader: TensorReader) -> None:
-    """Saved runs and the target may each be 8-bit or not: that depends on the sizes of the shards."""
+    """Read one moment into `target`. It and what was saved may each be 8-bit or not, by the sizes of the shards."""
     if isinstance(target, Quantized):
         units, scales = torch.zeros(2, len(target.codes))
     else:
@@ -123,10 +107,12 @@ def _fill_elements(target: Tensor | Quantized, spans: list[Span], key: str, read
     for span in spans:
         name = _name(span, key)
         for run in reader.runs(name, span.start, span.start + span.length):
-            place = slice(at := span.offset + run.start - span.start, at + len(run.data))
+            at = span.offset + run.start - span.start
+            place = slice(at, at + len(run.data))
             run_units = run.data
             run_scales = None
-            if (about := f"{name}/{run.piece_start}") + "/scales" in reader.shapes:
+            about = f"{name}/{run.piece_start}"
+            if f"{about}/scales" in reader.shapes:
                 first = run.start - run.piece_start + int(reader.read(f"{about}/skipped"))
                 run_units = reader.read(f"{about}/table")[run.data.int()]
                 run_scales = reader.read(f"{about}/scales")[torch.arange(first, first + len(run.data)) // BLOCK]

@@ -10,13 +10,13 @@ from pipeline.engines.state import Holdings, Span
 
 
 class FlatGroups:
-    """Stages 1 and 2: each parameter group is one flat tensor, of which each process owns a stretch."""
+    """Stages 1 and 2: each parameter group is one flat tensor, of which each process owns a slice."""
 
     def __init__(self, zero: Any) -> None:
         self.zero = zero
 
     def masters(self) -> list[tuple[int, Tensor]]:
-        """This process's fp32 tensors, each with the number of its parameter group."""
+        """Return this process's fp32 tensors, each with the number of its parameter group."""
         return list(enumerate(self.zero.single_partition_of_fp32_groups))
 
     def holdings(self, names: dict[nn.Parameter, str]) -> Holdings:
@@ -24,7 +24,8 @@ class FlatGroups:
         for number, master in self.masters():
             holdings[master] = []
             for parameter in self.zero.bit16_groups[number]:
-                if mapping := parameter._hp_mapping:
+                mapping = parameter._hp_mapping
+                if mapping:
                     own = mapping.lp_fragment_address
                     offset = mapping.hp_fragment_address.start
                     span = Span(names[parameter], tuple(parameter.shape), own.start, own.numel, offset)
@@ -32,11 +33,11 @@ class FlatGroups:
         return holdings
 
     def gradient_norm(self) -> Tensor:
-        """Infinite if any gradient is not finite."""
+        """Return the norm of the whole gradient, which is infinite if any element is not finite."""
         return type(self.zero).scaled_global_norm(self.zero)
 
     def assume_norm(self, norm: Tensor) -> None:
-        """For the next step, which then need not measure it again, and which drops its gradients if it is infinite."""
+        """Spare the next step measuring the norm again. If it is infinite, that step drops its gradients."""
         self.zero.scaled_global_norm = lambda: norm
         self.zero.check_grad_overflow = True  # else bf16 takes the step anyway
         self.zero.check_overflow = lambda **_: None

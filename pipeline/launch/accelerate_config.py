@@ -20,49 +20,42 @@ from pipeline.launch.ranks import own_place, was_launched
 
 class Key(NamedTuple):
     name: str  # in Accelerate's config file
-    setting: str | None  # ours
+    setting: str  # ours
     values: dict[str, Any]  # each that can be honoured, with what our setting then is; None leaves it alone
-
-
-def _only(name: str, *values: str) -> Key:
-    return Key(name, None, dict.fromkeys(values))
 
 
 SHARDINGS = {"full_shard": None, "1": None, "true": None, "hybrid_shard": "hybrid", "4": "hybrid"}
 OFFLOADS = {"none": False, "cpu": True}
+PRECISIONS = {"no": None, "bf16": "bf16", "fp16": "fp16"}
+DEEPSPEED = "ACCELERATE_DEEPSPEED_"
 KEYS = {
-    "ACCELERATE_MIXED_PRECISION": Key(
-        "mixed_precision", "train.precision", {"no": None, "bf16": "bf16", "fp16": "fp16"}
-    ),
+    "ACCELERATE_MIXED_PRECISION": Key("mixed_precision", "train.precision", PRECISIONS),
     "ACCELERATE_USE_FSDP": Key("distributed_type: FSDP", "train.strategy", {"true": "fsdp", "false": None}),
     "ACCELERATE_USE_DEEPSPEED": Key(
         "distributed_type: DEEPSPEED", "train.strategy", {"true": "deepspeed", "false": None}
     ),
-    "ACCELERATE_USE_MEGATRON_LM": _only("distributed_type: MEGATRON_LM", "false"),
-    "ACCELERATE_USE_PARALLELISM_CONFIG": _only("parallelism_config", "false"),
     "ACCELERATE_DYNAMO_BACKEND": Key("dynamo_backend", "train.compile", {"no": None, "inductor": True}),
-    "ACCELERATE_DYNAMO_MODE": _only("dynamo_mode", "default"),
-    "ACCELERATE_DYNAMO_USE_FULLGRAPH": _only("dynamo_use_fullgraph", "false"),
-    "ACCELERATE_DYNAMO_USE_DYNAMIC": _only("dynamo_use_dynamic", "false"),
     "FSDP_SHARDING_STRATEGY": Key("fsdp_sharding_strategy", "train.fsdp.sharding", SHARDINGS),
     "FSDP_RESHARD_AFTER_FORWARD": Key("fsdp_reshard_after_forward", "train.fsdp.sharding", SHARDINGS),
     "FSDP_ACTIVATION_CHECKPOINTING": Key(
         "fsdp_activation_checkpointing", "train.gradient_checkpointing", {"true": True, "false": None}
     ),
-    "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD": _only("fsdp_activation_checkpointing_offload", "false"),
-    "FSDP_OFFLOAD_PARAMS": _only("fsdp_offload_params", "false"),
-    "FSDP_AUTO_WRAP_POLICY": _only("fsdp_auto_wrap_policy", "transformer_based_wrap"),
-    "FSDP_BACKWARD_PREFETCH": _only("fsdp_backward_prefetch", "backward_pre"),
-    "FSDP_FORWARD_PREFETCH": _only("fsdp_forward_prefetch", "false", "none"),
-    "FSDP_IGNORED_MODULES": _only("fsdp_ignored_modules"),
-    "ACCELERATE_DEEPSPEED_ZERO_STAGE": Key("zero_stage", "train.deepspeed.stage", {"1": 1, "2": 2, "3": 3}),
-    "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": Key(
-        "offload_optimizer_device", "train.deepspeed.offload", OFFLOADS
-    ),
-    "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": Key(
-        "offload_param_device", "train.deepspeed.offload_parameters", OFFLOADS
-    ),
-    "ACCELERATE_DEEPSPEED_MOE_LAYER_CLS_NAMES": _only("deepspeed_moe_layer_cls_names"),
+    DEEPSPEED + "ZERO_STAGE": Key("zero_stage", "train.deepspeed.stage", {"1": 1, "2": 2, "3": 3}),
+    DEEPSPEED + "OFFLOAD_OPTIMIZER_DEVICE": Key("offload_optimizer_device", "train.deepspeed.offload", OFFLOADS),
+    DEEPSPEED + "OFFLOAD_PARAM_DEVICE": Key("offload_param_device", "train.deepspeed.offload_parameters", OFFLOADS),
+    # These fill no setting, and are refused unless they say what blocktrain does anyway.
+    "ACCELERATE_USE_MEGATRON_LM": Key("distributed_type: MEGATRON_LM", "", {"false": None}),
+    "ACCELERATE_USE_PARALLELISM_CONFIG": Key("parallelism_config", "", {"false": None}),
+    "ACCELERATE_DYNAMO_MODE": Key("dynamo_mode", "", {"default": None}),
+    "ACCELERATE_DYNAMO_USE_FULLGRAPH": Key("dynamo_use_fullgraph", "", {"false": None}),
+    "ACCELERATE_DYNAMO_USE_DYNAMIC": Key("dynamo_use_dynamic", "", {"false": None}),
+    "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD": Key("fsdp_activation_checkpointing_offload", "", {"false": None}),
+    "FSDP_OFFLOAD_PARAMS": Key("fsdp_offload_params", "", {"false": None}),
+    "FSDP_AUTO_WRAP_POLICY": Key("fsdp_auto_wrap_policy", "", {"transformer_based_wrap": None}),
+    "FSDP_BACKWARD_PREFETCH": Key("fsdp_backward_prefetch", "", {"backward_pre": None}),
+    "FSDP_FORWARD_PREFETCH": Key("fsdp_forward_prefetch", "", {"false": None, "none": None}),
+    "FSDP_IGNORED_MODULES": Key("fsdp_ignored_modules", "", {}),
+    DEEPSPEED + "MOE_LAYER_CLS_NAMES": Key("deepspeed_moe_layer_cls_names", "", {}),
 }
 ACCUMULATION = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
 
@@ -70,7 +63,7 @@ ACCUMULATION = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
 @contextmanager
 def obeying_accelerate(config: Config) -> Iterator[Config]:
     """Yields the filled config. Meanwhile the variables are hidden, or Accelerate and transformers would act too."""
-    for name, setting, value in _wishes(config):
+    for name, setting, value in _requests(config):
         ours = reduce(getattr, setting.split("."), config)
         if ours not in ("auto", None, value):
             raise UserError(
@@ -85,8 +78,8 @@ def obeying_accelerate(config: Config) -> Iterator[Config]:
         os.environ.update(hidden)
 
 
-def _wishes(config: Config) -> Iterator[tuple[str, str, Any]]:
-    """Accelerate's key and value as text, our setting, and its value."""
+def _requests(config: Config) -> Iterator[tuple[str, str, Any]]:
+    """Yield what the launcher was told: its key and value as text, our setting, and the value that this gives it."""
     env = os.environ
     if not was_launched() and config.train.processes == "auto" and {"ACCELERATE_USE_CPU", "MASTER_ADDR"} <= env.keys():
         raise UserError(
@@ -94,12 +87,13 @@ def _wishes(config: Config) -> Iterator[tuple[str, str, Any]]:
             "Give it --multi_gpu (also on CPUs), or leave it out and use --train.processes."
         )
     for variable, key in KEYS.items():
-        if (value := env.get(variable, "").lower()) == "":
+        value = env.get(variable, "").lower()
+        if not value:
             continue
         said = key.name if ":" in key.name else f"{key.name}: {value}"
         if value not in key.values:
             raise UserError(f"accelerate launch has {said}, which blocktrain cannot honour. Take it out.")
-        if key.setting and key.values[value] is not None:
+        if key.values[value] is not None:
             yield said, key.setting, key.values[value]
 
     # These look the same whether they were asked for or are Accelerate's defaults.
@@ -111,11 +105,14 @@ def _wishes(config: Config) -> Iterator[tuple[str, str, Any]]:
     if "ACCELERATE_USE_CPU" in env and not was_launched() and _was_given("config_file", "num_processes"):
         yield "num_processes: 1", "train.processes", 1
 
-    if file := env.get("ACCELERATE_DEEPSPEED_CONFIG_FILE"):
+    file = env.get(DEEPSPEED + "CONFIG_FILE")
+    if file:
         yield f"deepspeed_config_file: {file}", "train.deepspeed.config", file
-    if (clip := env.get("ACCELERATE_GRADIENT_CLIPPING", "auto")) not in ("auto", "none"):
+    clip = env.get("ACCELERATE_GRADIENT_CLIPPING", "auto")
+    if clip not in ("auto", "none"):
         yield f"gradient_clipping: {clip}", "optim.clip", float(clip)
-    if (passes := env.get(ACCUMULATION, "auto")) != "auto":
+    passes = env.get(ACCUMULATION, "auto")
+    if passes != "auto":
         size = ceil(config.train.batch_size / (int(passes) * own_place().count))
         yield f"gradient_accumulation_steps: {passes}", "train.micro_batch_size", size
 

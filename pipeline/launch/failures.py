@@ -39,7 +39,7 @@ class WorkerError(RuntimeError):
 
 
 class WorkerUserError(WorkerError, UserError):
-    """So that callers catch a mistake in workers as they do one in their own process."""
+    """A mistake in the workers, which callers can catch as they do one in their own process."""
 
 
 def print_failure(failure: WorkerError) -> None:
@@ -49,7 +49,7 @@ def print_failure(failure: WorkerError) -> None:
 
 @contextmanager
 def ending_together(tell: Callable[[WorkerError], None] = print_failure) -> Iterator[None]:
-    """Around all that a process does, when it is one of several. On a failure it ends the process."""
+    """End this process when any of the run's fails. Put it around all that the process does."""
     alarm = _Alarm(tell)
     try:
         yield
@@ -108,7 +108,8 @@ class _Alarm:
         self.watcher.join()
         rendezvous.destroy_groups()
         store.add("left", 1)
-        self._linger(store)
+        if rendezvous.hosts_store():
+            self._all_have(store, "left", LINGER_S)
 
     def _watch(self) -> None:
         store = None
@@ -122,8 +123,8 @@ class _Alarm:
             self.heard.set()
             store.add("left", 1)
             self.unwound.wait(UNWIND_S)
-            self._linger(store)
             if rendezvous.hosts_store():  # one that still waits at the store would print a C++ stack if it closed
+                self._all_have(store, "left", LINGER_S)
                 self._all_have(store, "failed", UNWIND_S + ECHO_S)
         except RuntimeError:
             time.sleep(UNWIND_S)
@@ -131,18 +132,17 @@ class _Alarm:
         self.tell(ending)
         _exit(ending.status)
 
-    def _linger(self, store: Any) -> None:
-        if rendezvous.hosts_store():
-            self._all_have(store, "left", LINGER_S)
-
     def _all_have(self, store: Any, counter: str, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while not (complete := store.add(counter, 0) >= self.place.count) and time.monotonic() < deadline:
+        while store.add(counter, 0) < self.place.count:
+            if time.monotonic() > deadline:
+                return False
             time.sleep(0.02)
-        return complete
+        return True
 
     def _described(self, error: BaseException, everywhere: bool) -> WorkerError:
-        if mistake := as_mistake(error):
+        mistake = as_mistake(error)
+        if mistake:
             return WorkerUserError(str(mistake) if everywhere else f"{self.place}: {mistake}", mistake.status)
         summary = f"{type(error).__name__}: {error}".partition("\n")[0]
         if isinstance(error, RuntimeError) and "timed out" in summary.lower().replace("timeout", "timed out"):
@@ -151,7 +151,7 @@ class _Alarm:
 
 
 def _exit(status: int) -> NoReturn:
-    """Without Python's own shutdown, which would wait for threads that wait for the others."""
+    """Exit without Python's own shutdown, which would wait for threads that wait for the others."""
     with suppress(OSError, ValueError):
         sys.stdout.flush()
         sys.stderr.flush()

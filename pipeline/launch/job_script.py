@@ -60,7 +60,7 @@ def job_folder(out: Path) -> Path:
 
 
 def render(job: Job, runs: Sequence[PretrainConfig], sweep: Path | None = None) -> str:
-    """The script for one run or, given the folder of a sweep, for an array with a task for each."""
+    """Write the script for one run or, given the folder of a sweep, for an array with a task for each."""
     templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     templates.filters |= {"shell": lambda value: shlex.quote(str(value)), "directive": _directive}
     defaults = as_tree(PretrainConfig(), escape=True)
@@ -80,8 +80,9 @@ def render(job: Job, runs: Sequence[PretrainConfig], sweep: Path | None = None) 
 
 
 def gpus_in(gpus: str | None) -> tuple[str | None, int]:
-    """The type, if it is named, and the number."""
-    if not (parts := re.fullmatch(r"(?:([\w.-]+):)?(\d+)", gpus or "0")):
+    """Split --gpus into the type, if it is named, and the number."""
+    parts = re.fullmatch(r"(?:([\w.-]+):)?(\d+)", gpus or "0")
+    if not parts:
         raise UserError(f"--gpus is '{gpus}'. Give the number on each node, as 4 or a100:4.")
     return parts[1], int(parts[2])
 
@@ -96,7 +97,8 @@ def processes_per_node(config: PretrainConfig, gpus: int) -> int:
 
 
 def seconds_in(time: str) -> int:
-    if not (parts := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+    parts = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
+    if not parts:
         raise UserError(f"--time is '{time}'. Write minutes, HH:MM:SS or DAYS-HH:MM:SS.")
     clock = [int(number) for number in parts[2].split(":")]
     units = (3600, 60, 1) if parts[1] or len(clock) == 3 else (60, 1)
@@ -114,6 +116,19 @@ def _options(job: Job, runs: Sequence[PretrainConfig], sweep: Path | None) -> li
         raise UserError(f"--mem is '{job.mem}'. Give the memory of each node, as 64G, or '{LEFT_TO_CLUSTER}'.")
     if job.at_once and not sweep:
         raise UserError("--at-once is for a sweep. Drop it, or add --try.")
+
+    limit = seconds_in(job.time or "0") or 2**31  # 0 is no limit
+    margin = job.save_margin or max(1, min(SAVE_MARGIN_S, limit // 4))
+    if margin > LONGEST_MARGIN_S:
+        raise UserError(f"--save-margin is {margin} s, but SLURM allows {LONGEST_MARGIN_S} at most.")
+    if margin + SIGNAL_SLACK_S >= limit:
+        raise UserError(
+            f"--time={job.time} is {limit} s, which leaves no time to train: the run is told to save {margin} to "
+            f"{margin + SIGNAL_SLACK_S} s before the end. Raise --time or lower --save-margin."
+        )
+
+    log = str(folder / LOG)
+    special = "\\" if "\\" in log else "%"  # % starts a placeholder, unless there is a backslash anywhere
     ours = {
         "job-name": folder.parent.name,
         "array": sweep and f"0-{len(runs) - 1}" + (f"%{job.at_once}" if job.at_once else ""),
@@ -125,33 +140,15 @@ def _options(job: Job, runs: Sequence[PretrainConfig], sweep: Path | None) -> li
         "cpus-per-task": job.cpus or CPUS_PER_GPU * gpus or processes,
         "mem": job.mem != LEFT_TO_CLUSTER and job.mem,
         "time": job.time,
-        "signal": f"USR1@{_save_margin(job)}",
-        "output": _file_pattern(str(folder / LOG)),
+        "signal": f"USR1@{margin}",
+        "output": log.replace(special, 2 * special),
         "open-mode": "append",
     }
     return [*(f"--{name}={value}" for name, value in ours.items() if value), "--requeue", *theirs]  # the last wins
 
 
-def _save_margin(job: Job) -> int:
-    limit = (seconds_in(job.time) if job.time else 0) or 2**31  # 0 is no limit
-    margin = job.save_margin or max(1, min(SAVE_MARGIN_S, limit // 4))
-    if margin > LONGEST_MARGIN_S:
-        raise UserError(f"--save-margin is {margin} s, but SLURM allows {LONGEST_MARGIN_S} at most.")
-    if margin + SIGNAL_SLACK_S >= limit:
-        raise UserError(
-            f"--time={job.time} is {limit} s, which leaves no time to train: the run is told to save {margin} to "
-            f"{margin + SIGNAL_SLACK_S} s before the end. Raise --time or lower --save-margin."
-        )
-    return margin
-
-
-def _file_pattern(path: str) -> str:
-    """In SLURM's file names % starts a placeholder, unless there is a backslash anywhere."""
-    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
-
-
 def _directive(option: str) -> str:
-    """sbatch reads these lines itself: it knows quotes, backslashes and #, but no variables."""
+    """Quote an option for an #SBATCH line. sbatch knows quotes, backslashes and #, but no variables."""
     if re.search(r"[\r\n]", option):
         raise UserError(f"sbatch cannot take a line break, as in {option!r}. Take it out.")
     name, equals, value = option.partition("=")

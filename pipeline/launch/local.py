@@ -26,13 +26,14 @@ EXIT_S = 600  # for workers that have done their work; those of another node may
 
 
 def on_every_process(asked: int | None, work: Callable[[], Result], stop: Stop | None = None) -> Result:
-    """`work()` here, or in new workers with the first one's result. Their copy of `stop` follows this one.
+    """Call `work` here, or in new workers, and return the first one's result. Their copy of `stop` follows ours.
 
     `asked` is the number of processes on this machine. None is one for each GPU, or what a launcher has started.
     """
     adopt_srun_task()
-    if (count := workers_to_start(asked)) > 1:
-        return _in_workers(count, _serialized((work, stop)), stop)
+    count = workers_to_start(asked)
+    if count > 1:
+        return _in_workers(count, work, stop)
     share_machine()
     result = work()
     rendezvous.release_host_groups()
@@ -58,14 +59,6 @@ def workers_to_start(asked: int | None) -> int:
     return max(1, torch.cuda.device_count())
 
 
-def _serialized(work: object) -> bytes:
-    """By value where it cannot be imported, as with what a notebook or a script defines."""
-    try:
-        return cloudpickle.dumps(work)
-    except Exception as error:  # whatever an object's own __reduce__ raises
-        raise not_serializable(error) from None
-
-
 def not_serializable(error: Exception) -> UserError:
     return UserError(
         f"A Python object in the config cannot be sent to the worker processes: {error}. "
@@ -73,7 +66,11 @@ def not_serializable(error: Exception) -> UserError:
     )
 
 
-def _in_workers(count: int, payload: bytes, stop: Stop | None) -> Any:
+def _in_workers(count: int, work: Callable[[], Result], stop: Stop | None) -> Result:
+    try:
+        payload = cloudpickle.dumps((work, stop))  # by value where it cannot be imported, as from a notebook
+    except Exception as error:  # whatever an object's own __reduce__ raises
+        raise not_serializable(error) from None
     node = own_place()
     places = [Place(node.rank * count + local, node.count * count, local, count) for local in range(count)]
     env = os.environ | {STARTED_BY: "pretrain", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
@@ -84,7 +81,7 @@ def _in_workers(count: int, payload: bytes, stop: Stop | None) -> Any:
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
         workers = []
         for place in places:
-            workers.append(_Worker(place, env, listener if place.rank == 0 else None))
+            workers.append(_Worker(place, env, listener))
             cleanup.callback(workers[-1].end)
         for worker in workers:
             with suppress(OSError):
@@ -93,14 +90,17 @@ def _in_workers(count: int, payload: bytes, stop: Stop | None) -> Any:
 
 
 class _Worker:
-    """It stays in our process group, so that Ctrl-Z and a kill of the group reach it."""
+    """A worker process. It stays in our process group, so that Ctrl-Z and a kill of the group reach it."""
 
     def __init__(self, place: Place, env: dict[str, str], listener: socket.socket | None) -> None:
         self.place = place
         self.messages: list[Any] = []
         self.connection, theirs = Pipe()
-        inherited = [theirs.fileno(), *([listener.fileno()] if listener else [])]
-        env = env | place.variables() | ({rendezvous.LISTENER: str(listener.fileno())} if listener else {})
+        inherited = [theirs.fileno()]
+        env = env | place.variables()
+        if listener and place.rank == 0:
+            inherited.append(listener.fileno())
+            env[rendezvous.LISTENER] = str(listener.fileno())
         command = [sys.executable, "-P", "-m", "pipeline.launch.worker", str(theirs.fileno())]
         with theirs, signals_blocked():  # until it is ready for signals
             self.process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, pass_fds=inherited)
@@ -119,12 +119,20 @@ class _Worker:
 
 
 def _outcome(workers: Sequence[_Worker], stop: Stop | None) -> Any:
+    """Wait for the workers. Return the first one's result, or raise the failure that they have agreed on."""
     passed_on = False
     while not (_failures(workers) or all(worker.messages for worker in workers)):
         time.sleep(POLL_S)
         for worker in workers:
-            if (status := worker.poll()) is not None and not worker.messages:
-                raise WorkerError(f"{worker.place} {_how_it_ended(status)}", 1)
+            status = worker.poll()
+            if status is None or worker.messages:
+                continue
+            ending = f"exited with {status}."
+            if status == -signal.SIGKILL:
+                ending = "was killed by SIGKILL. The usual cause is too little host memory."
+            elif status < 0:
+                ending = f"was killed by signal {-status} ({signal.strsignal(-status)})."
+            raise WorkerError(f"{worker.place} {ending}", 1)
         if stop and stop.reason and not passed_on:
             passed_on = True
             for worker in workers:  # not as a signal: one that was sent to the whole group would then come twice
@@ -134,17 +142,11 @@ def _outcome(workers: Sequence[_Worker], stop: Stop | None) -> Any:
     deadline = time.monotonic() + (2 * UNWIND_S if _failures(workers) else EXIT_S)
     while None in [worker.poll() for worker in workers] and time.monotonic() < deadline:
         time.sleep(POLL_S)
-    if failures := _failures(workers):
-        first = max(failures, key=lambda failure: bool(failure.text))
+    if _failures(workers):
+        first = max(_failures(workers), key=lambda failure: bool(failure.text))
         raise WorkerUserError(*first.args) if first.status == 2 else first
     return workers[0].messages[0]
 
 
 def _failures(workers: Sequence[_Worker]) -> list[WorkerError]:
     return [message for worker in workers for message in worker.messages if isinstance(message, WorkerError)]
-
-
-def _how_it_ended(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "was killed by SIGKILL. The usual cause is too little host memory."
-    return f"was killed by signal {-status} ({signal.strsignal(-status)})." if status < 0 else f"exited with {status}."

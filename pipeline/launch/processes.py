@@ -1,7 +1,9 @@
 """The processes of a run, and how they agree. Plain numbers travel on the host, so agreeing never waits for a GPU."""
 
+import atexit
 import os
 import shutil
+import socket
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -13,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import parse_flag_from_env, patch_environment
 
 from data_prep.common import durable
 from data_prep.common.errors import OutOfMemoryError, UserError, lacks_memory
@@ -25,7 +27,7 @@ ALONE = Place()
 
 
 class Processes:
-    """By default, this process alone on the CPU, whatever launcher it may run under."""
+    """The processes of a run. By default that is this one alone, on the CPU, whatever launcher it runs under."""
 
     def __init__(
         self, place: Place = ALONE, device: str | torch.device = "cpu", timeout: timedelta = timedelta.max
@@ -51,7 +53,8 @@ class Processes:
             )
         if was_launched():
             os.environ.update(place.variables())
-            if threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]:
+            threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+            if threads:
                 torch.set_num_threads(int(threads))  # torch may have been imported before the variable was set
             rendezvous.join("gloo" if on_cpu else "nccl", timeout)
         state = PartialState(cpu=on_cpu)  # selects this process's GPU
@@ -66,12 +69,21 @@ class Processes:
         return cls(place, torch.device("cuda", torch.cuda.current_device()), timeout)
 
     def ensure_group(self) -> None:
-        """Sharding needs a process group, even in a lone process."""
-        rendezvous.join_alone("nccl" if self.device.type == "cuda" else "gloo")
+        """Give a lone process a process group to shard in, so that one config serves a laptop and a cluster."""
+        if dist.is_initialized():
+            return
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+        with patch_environment(gloo_socket_ifname=loopback):  # it has nobody to listen to
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(rendezvous.destroy_groups)
 
-    def new_host_group(self) -> Any:
-        """A thread that talks to other processes needs a group of its own."""
-        return rendezvous.new_host_group(self.timeout) if self.count > 1 else None
+    def new_host_group(self) -> dist.ProcessGroup | None:
+        """Make a gloo group. Each thread that talks to other processes needs its own."""
+        if self.count == 1:
+            return None
+        rendezvous.host_groups.append(dist.new_group(backend="gloo", timeout=self.timeout))
+        return rendezvous.host_groups[-1]
 
     def sum(self, numbers: Sequence[float]) -> list[float]:
         if self.count == 1:
@@ -80,14 +92,14 @@ class Processes:
         dist.all_reduce(totals, group=self._group)
         return totals.tolist()
 
-    def gather(self, value: Result, group: Any = None) -> list[Result]:
+    def gather(self, value: Result, group: dist.ProcessGroup | None = None) -> list[Result]:
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value, group=group or self._group)
         return values
 
-    def each(self, action: Callable[[], Result], group: Any = None) -> list[Result]:
-        """Every process's result of `action`. A UserError in one is raised in all."""
+    def each(self, action: Callable[[], Result], group: dist.ProcessGroup | None = None) -> list[Result]:
+        """Call `action` in every process, and return all results. A UserError in one is raised in all."""
         outcome: Any
         try:
             outcome = action()
@@ -103,12 +115,12 @@ class Processes:
         return outcomes
 
     def together(self, action: Callable[[], Result]) -> Result:
-        """As `each`, for a result that stays in its process."""
+        """Call `action` as `each` does, but return only this process's result, which is not sent."""
         own: list[Result] = []
         self.each(lambda: own.append(action()))
         return own[0]
 
-    def on_main(self, action: Callable[[], Result], group: Any = None) -> Result:
+    def on_main(self, action: Callable[[], Result], group: dist.ProcessGroup | None = None) -> Result:
         return self.each(action if self.is_main else lambda: None, group)[0]  # type: ignore[return-value]
 
 
@@ -116,18 +128,19 @@ NFS_CACHE_S = 65.0  # how long a client may go on believing that a new folder do
 
 
 def check_same_data(processes: Processes, identity: dict[str, Any]) -> None:
-    """On a cluster the same path can be another disk on each node."""
+    """Refuse data that differ between the processes. The same path can be another disk on each node."""
     first = processes.gather(identity)[0]
 
     def compare() -> None:
-        if differing := [key for key in first if identity.get(key) != first[key]]:
-            raise UserError(f"the data here are not those of rank 0 ({differing[0]}). Give all nodes the same copy.")
+        for key in first:
+            if identity.get(key) != first[key]:
+                raise UserError(f"the data here are not those of rank 0 ({key}). Give all nodes the same copy.")
 
     processes.together(compare)
 
 
 def check_shared_folder(processes: Processes, out: Path) -> None:
-    """Every process must be able to write into a folder that rank 0 has just made."""
+    """Check that every process can write into a folder that rank 0 has just made."""
     if processes.count == 1:
         return
 

@@ -38,7 +38,7 @@ def own_place() -> Place:
 
 
 def share_machine() -> None:
-    """Defaults for one process of several. Best set before torch is imported. What the user has set is kept."""
+    """Set threads and caches for one process of several, unless the user has. Call it before torch is imported."""
     place = own_place()
     if place.count > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // place.local_count)))
@@ -50,7 +50,7 @@ def share_machine() -> None:
 
 
 def _cores() -> int:
-    """Physical cores that this machine's processes have between them."""
+    """Count the physical cores that this machine's processes have between them."""
     logical = psutil.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     granted = int(os.environ.get("SLURM_CPUS_ON_NODE", allowed))  # srun may have bound this task to its share already

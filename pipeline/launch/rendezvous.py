@@ -16,7 +16,7 @@ LISTENER = "BLOCKTRAIN_LISTENER"  # a socket that the launcher has opened for ra
 LOOPBACK = ("127.0.0.1", "localhost")
 IP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
 _store: Any = None
-_groups: list[Any] = []
+host_groups: list[Any] = []
 
 
 def is_connected() -> bool:
@@ -35,14 +35,22 @@ def shared_store(timeout: timedelta) -> Any:
 
 
 def connect(timeout: timedelta, as_host: bool = False) -> Any:
-    """A connection of its own, which another thread's wait does not block."""
+    """Open a new connection to the store, which another thread's wait does not block."""
     import torch.distributed as dist
 
-    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
-        raise UserError(f"RANK and WORLD_SIZE are set, but {missing[0]} is not. Set all four, or none.")
+    for name in ("MASTER_ADDR", "MASTER_PORT"):
+        if not os.environ.get(name):
+            raise UserError(f"RANK and WORLD_SIZE are set, but {name} is not. Set all four, or none.")
     address = os.environ["MASTER_ADDR"]
     port = int(os.environ["MASTER_PORT"])
-    listener = _listener(address, port) if as_host else None
+    listener = None  # with none, torch listens on every interface, even for a run on one machine
+    if as_host and LISTENER in os.environ:
+        listener = int(os.environ.pop(LISTENER))
+    elif as_host and address in LOOPBACK:
+        try:
+            listener = socket.create_server(("127.0.0.1", port)).detach()
+        except OSError as error:
+            raise ConnectionError(f"Cannot listen on port {port}: {error.strerror}. Set another MASTER_PORT.") from None
     store = dist.TCPStore(address, port, None, as_host, timeout, wait_for_workers=False, master_listen_fd=listener)
     return dist.PrefixStore(f"blocktrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
@@ -56,14 +64,17 @@ def join(backend: str, timeout: timedelta) -> None:
         return
     place = own_place()
     store = shared_store(timeout)
-    if (agreed := int(store.compare_set("count", "", str(place.count)))) != place.count:
+    agreed = int(store.compare_set("count", "", str(place.count)))
+    if agreed != place.count:
         raise UserError(f"Some nodes count {agreed} processes, others {place.count}. Start as many on each node.")
     if store.compare_set("backend", "", backend).decode() != backend:  # each kind would wait for the other
         sees = "does" if backend == "nccl" else "does not"
         raise UserError(f"Only some processes see a GPU: {place} {sees}. Check the driver and CUDA_VISIBLE_DEVICES.")
     if os.environ["MASTER_ADDR"] in LOOPBACK and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    elif interface := interface_for_gloo():
+        interface: str | None = "lo"
+    else:
+        interface = interface_for_gloo()
+    if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     group_store = dist.PrefixStore("groups", store)
     dist.init_process_group(backend, timeout=timeout, world_size=place.count, rank=place.rank, store=group_store)
@@ -71,13 +82,14 @@ def join(backend: str, timeout: timedelta) -> None:
 
 
 def interface_for_gloo() -> str | None:
-    """The one that NCCL was told to use. Left alone, gloo goes by the host's name, which other nodes may not reach."""
-    if not (wish := os.environ.get("NCCL_SOCKET_IFNAME")):
+    """Find the interface that NCCL was told. Else gloo goes by the host's name, which other nodes may not reach."""
+    pattern = os.environ.get("NCCL_SOCKET_IFNAME")
+    if not pattern:
         return None
     # NCCL's notation: prefixes, with ^ for all but these and = for whole names.
-    excludes = wish.startswith("^")
-    is_exact = wish.removeprefix("^").startswith("=")
-    names = tuple(name.partition(":")[0] for name in wish.lstrip("^=").split(","))
+    excludes = pattern.startswith("^")
+    is_exact = pattern.removeprefix("^").startswith("=")
+    names = tuple(name.partition(":")[0] for name in pattern.lstrip("^=").split(","))
     status = psutil.net_if_stats()
     for name, addresses in psutil.net_if_addrs().items():
         is_usable = name in status and status[name].isup and any(each.family in IP_FAMILIES for each in addresses)
@@ -87,26 +99,18 @@ def interface_for_gloo() -> str | None:
     return None
 
 
-def new_host_group(timeout: timedelta) -> Any:
-    import torch.distributed as dist
-
-    _groups.append(dist.new_group(backend="gloo", timeout=timeout))
-    return _groups[-1]
-
-
 def release_host_groups() -> None:
-    """After a run. Each group holds threads and a socket for every peer."""
-    if _groups:
+    """Destroy the groups that a run has made. Each holds threads and a socket for every peer."""
+    while host_groups:
         import torch.distributed as dist
 
-        while _groups:
-            dist.destroy_process_group(_groups.pop())
+        dist.destroy_process_group(host_groups.pop())
 
 
 def destroy_groups() -> None:
     import torch.distributed as dist
 
-    _groups.clear()
+    host_groups.clear()
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -114,26 +118,3 @@ def destroy_groups() -> None:
 def _destroy_groups_unless_failed() -> None:
     if not hasattr(sys, "last_value"):  # after an uncaught error, NCCL would wait for peers that never come
         destroy_groups()
-
-
-def _listener(address: str, port: int) -> int | None:
-    """Left to itself torch listens on every interface, even for a run on one machine."""
-    if LISTENER in os.environ:
-        return int(os.environ.pop(LISTENER))
-    try:
-        return socket.create_server(("127.0.0.1", port)).detach() if address in LOOPBACK else None
-    except OSError as error:
-        raise ConnectionError(f"Cannot listen on port {port}: {error.strerror}. Set another MASTER_PORT.") from None
-
-
-def join_alone(backend: str) -> None:
-    """A lone process shards among itself, so that one config serves a laptop and a cluster."""
-    import torch.distributed as dist
-    from accelerate.utils import patch_environment
-
-    if dist.is_initialized():
-        return
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
-    with patch_environment(gloo_socket_ifname=loopback):  # it has nobody to listen to
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(destroy_groups)

@@ -20,7 +20,7 @@ def require(program: str) -> None:
 
 
 def ask(*command: str) -> str:
-    """The output of one of SLURM's commands."""
+    """Run one of SLURM's commands, and return its output."""
     require(command[0])
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode:
@@ -29,7 +29,7 @@ def ask(*command: str) -> str:
 
 
 def would_accept(script: str) -> bool:
-    """Whether the cluster could ever run this job. Nothing is submitted."""
+    """Ask whether the cluster could ever run this job. Nothing is submitted."""
     trial = subprocess.run(
         ["sbatch", "--test-only"], input=script.encode(errors="surrogateescape"), capture_output=True
     )
@@ -37,7 +37,7 @@ def would_accept(script: str) -> bool:
 
 
 def own_job() -> str | None:
-    """As scontrol takes it. One task of an array has the array's own number, which would requeue all the others too."""
+    """Name this job for scontrol. One task of an array has the array's own number, which would requeue them all."""
     env = os.environ
     if "SLURM_ARRAY_JOB_ID" in env and "SLURM_ARRAY_TASK_ID" in env:
         return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
@@ -45,15 +45,22 @@ def own_job() -> str | None:
 
 
 def adopt_srun_task() -> None:
-    """Otherwise each task would be a run of its own."""
+    """Give one of several tasks of srun torchrun's variables. Otherwise each task would be a run of its own."""
     env = os.environ
-    if was_launched() or not _is_one_of_several_tasks():
+    is_step = int(env.get("SLURM_STEP_ID", FIRST_SPECIAL_STEP)) < FIRST_SPECIAL_STEP
+    is_typed = "SLURM_PTY_PORT" in env and os.isatty(0)  # into `srun --pty bash`, where only one task listens
+    if was_launched() or not is_step or is_typed or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return
     here = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
     place = Place(int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_LOCALID"]), here)
     env.update(place.variables() | {STARTED_BY: "srun"})
+    if here == place.count:
+        env.setdefault("MASTER_ADDR", "127.0.0.1")
     if "MASTER_ADDR" not in env:
-        env["MASTER_ADDR"] = "127.0.0.1" if here == place.count else _address(first_node(env["SLURM_STEP_NODELIST"]))
+        # A node's name need not resolve. It is the fallback in a container without scontrol.
+        env["MASTER_ADDR"] = node = first_node(env["SLURM_STEP_NODELIST"])
+        with suppress(UserError, IndexError):
+            env["MASTER_ADDR"] = re.findall(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", node))[0]
     # The same in all tasks, and different for each step and each return of a job.
     step = " ".join(env.get(f"SLURM_{name}", "") for name in ("JOB_ID", "STEP_ID", "SRUN_COMM_PORT"))
     env.setdefault("MASTER_PORT", str(PORTS[zlib.crc32(step.encode()) % len(PORTS)]))
@@ -67,17 +74,3 @@ def tasks_per_node(text: str) -> list[int]:
 def first_node(nodes: str) -> str:
     """gpu[07-09,12],cpu1 -> gpu07"""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
-
-
-def _is_one_of_several_tasks() -> bool:
-    is_step = int(os.environ.get("SLURM_STEP_ID", FIRST_SPECIAL_STEP)) < FIRST_SPECIAL_STEP
-    is_typed = "SLURM_PTY_PORT" in os.environ and os.isatty(0)  # into `srun --pty bash`, where only one task listens
-    return is_step and not is_typed and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
-
-
-def _address(node: str) -> str:
-    """A node's name need not resolve. It is the fallback in a container without scontrol."""
-    with suppress(UserError):
-        if found := re.search(r"\bNodeAddr=(\S+)", ask("scontrol", "show", "node", node)):
-            return found[1]
-    return node

@@ -8,7 +8,6 @@ import resource
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from importlib.metadata import version
@@ -43,13 +42,13 @@ def tune(device: torch.device) -> None:
 
 
 def allow_recompiles() -> None:
-    """Past the default of 8 shapes and modes, torch stops compiling a function."""
+    """Raise the limit of 8 shapes and modes, past which torch stops compiling a function."""
     dynamo: Any = torch._dynamo.config
     dynamo.recompile_limit = max(dynamo.recompile_limit, 64)
 
 
 def release_memory() -> None:
-    """After a run. Its parts refer to each other, and the collector, which counts objects and not bytes, comes late."""
+    """Free a finished run's memory. Its parts refer to each other, and the collector counts objects, not bytes."""
     gc.collect()
     torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
@@ -57,7 +56,7 @@ def release_memory() -> None:
 
 
 def choose_attention_kernel(device: torch.device, precision: str, length: int) -> None:
-    """On a CPU, SDPA's fused bf16 kernel is slower on short blocks than its plain one. The switches serve CPUs too."""
+    """Choose SDPA's plain kernel for short bf16 blocks on a CPU, where it is faster. CUDA's switches serve CPUs too."""
     plain = device.type == "cpu" and precision == "bf16" and length <= 512
     torch.backends.cuda.enable_flash_sdp(not plain)
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(plain)
@@ -113,11 +112,8 @@ def free_memory(device: torch.device) -> int:
         module = torch.get_device_module(device)
         module.empty_cache()  # or what torch keeps for reuse would count as taken
         return module.mem_get_info(device)[0]
-    return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]))
-
-
-def _room_in_cgroups() -> Iterator[int]:
-    """A container's limit is on the root group. SLURM's is on the job's, some levels above this process's own."""
+    free = psutil.virtual_memory().available
+    # A container's limit is on the root cgroup. SLURM's is on the job's, some levels above this process's own.
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, place = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -129,11 +125,12 @@ def _room_in_cgroups() -> Iterator[int]:
             with suppress(OSError, ValueError, KeyError):  # it is not there, or has no limit
                 # Not the whole usage, most of which is the corpus in the page cache, which gives way.
                 usage = dict(entry.split() for entry in (group / "memory.stat").read_text().splitlines())
-                yield int((group / limit).read_text()) - int(usage[used])
+                free = min(free, int((group / limit).read_text()) - int(usage[used]))
+    return max(0, free)
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes that this process has held at most: tensors on a GPU, everything on a CPU."""
+    """Return the most bytes that this process has held: tensors on a GPU, everything on a CPU."""
     if device.type != "cpu":
         return torch.get_device_module(device).max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

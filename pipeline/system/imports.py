@@ -8,14 +8,14 @@ _owns_process = False
 
 
 def claim_process() -> None:
-    """For a command or a worker, in which nothing of the user's exists before our imports."""
+    """Declare this process a command or a worker, in which nothing of the user's exists before our imports."""
     global _owns_process
     _owns_process = True
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Saves a quarter of the time. In a claimed process later collections, and the one at exit, pass them over too."""
+    """Pause the collector, which saves a quarter of an import. In a claimed process, freeze what was made, too."""
     global _owns_process
     was_enabled = gc.isenabled()
     gc.disable()

@@ -24,7 +24,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def quieten_libraries() -> None:
-    """transformers' loading reports and bars would bury our lines. What matters in them, we report ourselves."""
+    """Hide transformers' loading reports and bars, which would bury our lines. We report what matters in them."""
     from transformers.utils import logging
 
     logging.disable_progress_bar()
@@ -57,7 +57,7 @@ def short(number: float) -> str:
 
 
 def figure(value: float) -> str:
-    """A metric. The perplexity of a diverged model would have dozens of digits."""
+    """Format a metric. The perplexity of a diverged model would have dozens of digits."""
     return f"{value:.4f}" if abs(value) < 1e7 else f"{value:.2e}"
 
 

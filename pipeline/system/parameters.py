@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 
 def local(tensor: Tensor) -> Tensor:
-    """The part that this process holds."""
+    """Return the part that this process holds."""
     return cast(DTensor, tensor.detach()).to_local() if isinstance(tensor, DTensor) else tensor
 
 
@@ -30,31 +30,31 @@ def parameter_count(model: nn.Module) -> int:
 
 
 def stock_name(name: str) -> str | None:
-    """What a tensor is called without peft's LoRA layers. None for one of an adapter."""
+    """Return a tensor's name without peft's LoRA layers, or None if it belongs to an adapter."""
     return None if ".lora_A." in name or ".lora_B." in name else name.replace(".base_layer.", ".")
 
 
 def shared_weights(model: nn.Module) -> set[Tensor]:
-    """Those with several names, such as tied embeddings."""
+    """Find the parameters with several names, such as tied embeddings."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     return {parameter for parameter, count in uses.items() if count > 1}
 
 
 def embedding_weights(model: PreTrainedModel) -> set[Tensor]:
-    """Embedding tables and the output layer, tied or not."""
+    """Find the embedding tables and the output layer, tied or not."""
     modules = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     return {module.weight for module in (*modules, model.get_output_embeddings()) if hasattr(module, "weight")}
 
 
 def transformer_blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated layers: the members of the outermost module lists."""
+    """Find the repeated layers: the members of the outermost module lists."""
     if isinstance(model, nn.ModuleList):
         return list(model)
     return [block for child in model.children() for block in transformer_blocks(child)]
 
 
 def pickled_hollow(model: nn.Module) -> bytes:
-    """It loads with parameters that were never written, which take no memory until they are."""
+    """Pickle a model without its parameters' values. When it is loaded they take no memory until they are written."""
     file = io.BytesIO()
     _HollowPickler(file).dump(model)
     return file.getvalue()

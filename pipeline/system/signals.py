@@ -18,7 +18,7 @@ EXIT_SECONDS = 5.0
 
 
 class Stop:
-    """As a context manager it catches the signals. Enter it early: one may come while torch is still loading."""
+    """Holds the reason to stop, and catches signals while it is entered. Enter it before torch is imported."""
 
     def __init__(self, time_limit_minutes: float | None) -> None:
         self.reason: str | None = None
@@ -52,12 +52,12 @@ class Stop:
         caught = [number for number in SIGNALS if not (number == signal.SIGHUP and is_under_nohup)]
         self._handlers = {number: signal.signal(number, self._on_signal) for number in caught}
         # A closed terminal fails every write, a hook's print too, and may do so before its SIGHUP comes.
-        self._streams = {name: stream for name in ("stdout", "stderr") if (stream := getattr(sys, name))}
+        self._streams = {name: getattr(sys, name) for name in ("stdout", "stderr") if getattr(sys, name)}
         for name, stream in self._streams.items():
             setattr(sys, name, Forgiving(stream))
 
     def is_due(self, save_seconds: float) -> bool:
-        """Ask once a step. The limit leaves room for another step, a save that is under way and a last one."""
+        """Say whether to stop. Ask once a step: the limit leaves room for another, a save under way and a last one."""
         now = time.monotonic()
         self._longest_step = max(self._longest_step, now - (self._last_asked or now))
         self._last_asked = now
@@ -80,9 +80,9 @@ class Stop:
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
-    """Terminals and schedulers signal a whole process group, which would kill a compiler that torch has started.
+    """Shield the programs that this thread starts, such as torch's compilers, from signals to the process group.
 
-    Child processes inherit this thread's blocked signals. Our own handler still runs, by way of another thread.
+    Child processes inherit the blocked signals. Our own handler still runs, by way of another thread.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
@@ -92,7 +92,7 @@ def signals_blocked() -> Iterator[None]:
 
 
 def exit_on_second_interrupt() -> None:
-    """For commands: a thread that ends the process even while the main one is deep in native code."""
+    """Start a thread that ends a command on a second Ctrl-C, even while the main one is deep in native code."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
