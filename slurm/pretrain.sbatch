@@ -22,4 +22,4 @@ set -euo pipefail
 export RUN_FOLDER=$1  # pretrain expands the variable itself, so a $ in the name stays a $
 shift
 exec pretrain supervise "$RUN_FOLDER" -- \
-  srun --wait=10 --cpus-per-task="$SLURM_CPUS_PER_TASK" pretrain "$@" --out='$RUN_FOLDER'
+  srun --export=ALL --wait=10 --cpus-per-task="$SLURM_CPUS_PER_TASK" pretrain "$@" --out='$RUN_FOLDER'

@@ -26,4 +26,4 @@ node='exec torchrun --nnodes="$SLURM_NNODES" --node-rank="$SLURM_NODEID" --nproc
   --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" --signals-to-handle=SIGTERM,SIGINT,SIGUSR1 \
   --no-python pretrain "$@"'
 exec pretrain supervise "$RUN_FOLDER" -- \
-  srun --wait=10 --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c "$node" node "$@" --out='$RUN_FOLDER'
+  srun --export=ALL --wait=10 --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c "$node" node "$@" --out='$RUN_FOLDER'

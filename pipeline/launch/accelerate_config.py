@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import reduce
+from itertools import pairwise
 from math import ceil
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+import yaml
 
 from data_prep.common.errors import UserError
-from pipeline.config.loader import Config
+from pipeline.config.loader import Config, dotted
 from pipeline.launch.ranks import own_place, was_launched
 
 
@@ -97,12 +100,14 @@ def _requests(config: Config) -> Iterator[tuple[str, str, Any]]:
             yield said, key.setting, key.values[value]
 
     # These look the same whether they were asked for or are Accelerate's defaults.
-    if env.get("ACCELERATE_MIXED_PRECISION") == "no" and _was_given("config_file", "mixed_precision"):
+    given = _given_keys() if "ACCELERATE_MIXED_PRECISION" in env else set()  # which the launcher always sets
+    if env.get("ACCELERATE_MIXED_PRECISION") == "no" and "mixed_precision" in given:
         yield "mixed_precision: no", "train.precision", "fp32"
-    shardings = {env.get(f"FSDP_{name}", "").lower() for name in ("SHARDING_STRATEGY", "RESHARD_AFTER_FORWARD")}
-    if env.get("FSDP_VERSION") == "1" and not shardings & {"hybrid_shard", "4"} and _was_given("config_file"):
+    variables = ("FSDP_SHARDING_STRATEGY", "FSDP_RESHARD_AFTER_FORWARD")
+    is_hybrid = any(SHARDINGS.get(env.get(variable, "").lower()) for variable in variables)
+    if env.get("FSDP_VERSION") == "1" and not is_hybrid and given & {variable.lower() for variable in variables}:
         yield "fsdp_sharding_strategy: FULL_SHARD", "train.fsdp.sharding", "full"
-    if "ACCELERATE_USE_CPU" in env and not was_launched() and _was_given("config_file", "num_processes"):
+    if "ACCELERATE_USE_CPU" in env and not was_launched() and "num_processes" in given:
         yield "num_processes: 1", "train.processes", 1
 
     file = env.get(DEEPSPEED + "CONFIG_FILE")
@@ -117,14 +122,23 @@ def _requests(config: Config) -> Iterator[tuple[str, str, Any]]:
         yield f"gradient_accumulation_steps: {passes}", "train.micro_batch_size", size
 
 
-def _was_given(*flags: str) -> bool:
-    """Whether the command line of `accelerate launch`, an ancestor of this process, has one of these flags."""
-    with suppress(psutil.Error):
+def _given_keys() -> set[str]:
+    """Name the flags of `accelerate launch`, an ancestor of this process, and the keys in its --config_file."""
+    given: set[str] = set()
+    with suppress(psutil.Error, OSError):
         for parent in psutil.Process().parents():
-            words = [word.partition("=")[0].removeprefix("--").replace("-", "_") for word in parent.cmdline()]
-            if any(word.endswith("launch") for word in words[:3]):
-                return bool({*flags} & {*words})
-    return False
+            words = parent.cmdline()
+            if not any(word.endswith("launch") for word in words[:3]):
+                continue
+            for word, following in pairwise([*words, ""]):
+                flag, _, value = word.partition("=")
+                key = flag.removeprefix("--").replace("-", "_")
+                given.add(key)
+                if key == "config_file":
+                    tree = yaml.safe_load(Path(parent.cwd(), value or following).read_bytes())
+                    given |= {name.rpartition(".")[2] for name, entry in dotted(tree) if entry is not None}
+            break
+    return given
 
 
 def _with(section: Any, setting: str, value: Any) -> Any:

@@ -97,9 +97,12 @@ def processes_per_node(config: PretrainConfig, gpus: int) -> int:
 
 
 def seconds_in(time: str) -> int:
+    """Read a time limit in any of sbatch's forms. 0 is no limit."""
+    if time.upper() in ("UNLIMITED", "INFINITE", "-1"):
+        return 0
     parts = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
     if not parts:
-        raise UserError(f"--time is '{time}'. Write minutes, HH:MM:SS or DAYS-HH:MM:SS.")
+        raise UserError(f"--time is '{time}'. Write minutes, HH:MM:SS, DAYS-HH:MM:SS or UNLIMITED.")
     clock = [int(number) for number in parts[2].split(":")]
     units = (3600, 60, 1) if parts[1] or len(clock) == 3 else (60, 1)
     return 86400 * int(parts[1] or 0) + sum(number * unit for number, unit in zip(clock, units, strict=False))
@@ -117,7 +120,7 @@ def _options(job: Job, runs: Sequence[PretrainConfig], sweep: Path | None) -> li
     if job.at_once and not sweep:
         raise UserError("--at-once is for a sweep. Drop it, or add --try.")
 
-    limit = seconds_in(job.time or "0") or 2**31  # 0 is no limit
+    limit = seconds_in(job.time or "0") or 2**31
     margin = job.save_margin or max(1, min(SAVE_MARGIN_S, limit // 4))
     if margin > LONGEST_MARGIN_S:
         raise UserError(f"--save-margin is {margin} s, but SLURM allows {LONGEST_MARGIN_S} at most.")

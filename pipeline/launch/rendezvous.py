@@ -60,7 +60,7 @@ def join(backend: str, timeout: timedelta) -> None:
     import torch.distributed as dist
 
     if dist.is_initialized():
-        dist.distributed_c10d._set_pg_timeout(timeout)
+        dist.group.WORLD.set_timeout(timeout)  # type: ignore[union-attr]
         return
     place = own_place()
     store = shared_store(timeout)

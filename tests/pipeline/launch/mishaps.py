@@ -92,7 +92,8 @@ class WaitsForSlurm:
             for number in (signal.SIGUSR1, signal.SIGTERM):
                 ours = signal.getsignal(number)
                 signal.signal(number, lambda *args, ours=ours: received.append(ours(*args)))
-            (view.out / f"waiting-{view.step}-{os.environ.get('RANK', 0)}").write_text(os.environ["SLURMD_NODENAME"])
+            seen = os.environ["SLURMD_NODENAME"] + os.environ.get("SET_UP", "")
+            (view.out / f"waiting-{view.step}-{os.environ.get('RANK', 0)}").write_text(seen)
             while not received and not self.is_released(view):
                 time.sleep(0.05)
             slow_down_saving(1 if received else 0)

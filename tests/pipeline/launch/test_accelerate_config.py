@@ -4,7 +4,9 @@ import json
 import os
 import sys
 from functools import reduce
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import yaml
 
@@ -108,6 +110,31 @@ def test_it_fills_what_is_auto(monkeypatch, variables, setting, value):
 def test_a_conflict_or_what_cannot_be_done_is_refused_by_name(monkeypatch, variables, settings, message):
     with pytest.raises(UserError, match=message):
         filled(monkeypatch, variables, **settings)
+
+
+FSDP_1 = FSDP | {"FSDP_VERSION": "1", "FSDP_SHARDING_STRATEGY": "FULL_SHARD"}
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "variables", "precision", "sharding"),
+    [
+        ("num_processes: 2", [], {}, "auto", "auto"),
+        ("mixed_precision: null", [], {}, "auto", "auto"),
+        ("mixed_precision: 'no'", [], {}, "fp32", "auto"),
+        ("num_processes: 2", ["--mixed-precision", "no"], {}, "fp32", "auto"),
+        ("fsdp_config: {fsdp_version: 1}", [], FSDP_1, "auto", "auto"),
+        ("fsdp_config: {fsdp_sharding_strategy: FULL_SHARD}", [], FSDP_1, "auto", "full"),
+    ],
+)
+def test_a_default_of_the_launcher_counts_only_if_it_was_asked_for(
+    tmp_path, monkeypatch, content, flags, variables, precision, sharding
+):
+    (tmp_path / "own.yaml").write_text(content)
+    words = ["python", "accelerate", "launch", "--config_file", "own.yaml", *flags, "--no_python", "pretrain"]
+    launcher = SimpleNamespace(cmdline=lambda: words, cwd=lambda: tmp_path)
+    monkeypatch.setattr(psutil.Process, "parents", lambda _: [launcher])
+    train = filled(monkeypatch, variables | {"ACCELERATE_MIXED_PRECISION": "no"}).train
+    assert (train.precision, train.fsdp.sharding) == (precision, sharding)
 
 
 @pytest.mark.slow

@@ -63,9 +63,10 @@ def test_a_two_node_job_saves_before_its_time_limit_returns_and_finishes(
     out = tmp_path / AWKWARD / AWKWARD
     config = tiny(AWKWARD.replace("$", "$$"), hooks=hook("WaitsForSlurm"), log__project=AWKWARD)
     extras = ["--setup", "echo set up on $SLURMD_NODENAME", "--sbatch", f"comment={AWKWARD}"]
+    extras += ["--setup", "export SLURM_EXPORT_ENV=NONE SET_UP=+"]  # the first is what sbatch --export=NONE leaves
     job = submit(capsys, config, "--nodes=2", "--time=60", "--save-margin=1800", *extras)
     assert cluster.ask("squeue", "-h", "-j", job, "-o", "%j|%k") == f"{AWKWARD}|{AWKWARD}"
-    cluster.wait_for(lambda: [path.read_text() for path in sorted(out.glob("waiting-*"))] == ["n1", "n2"])
+    cluster.wait_for(lambda: [path.read_text() for path in sorted(out.glob("waiting-*"))] == ["n1+", "n2+"])
 
     cluster.ask("scontrol", "update", f"job={job}", "TimeLimit=29")  # now within the margin: SLURM sends its warning
     cluster.wait_for(lambda: "Requeueing" in cluster.logs())
@@ -127,7 +128,7 @@ def test_a_job_asks_for_its_memory_but_never_for_more_than_a_node_has(cluster, t
 
 @pytest.mark.parametrize("name", ["back\\slash %j", "%%x%", "{{ 1 }} é;"])
 def test_the_log_is_found_under_any_name(cluster, tmp_path, capsys, name):
-    job = submit(capsys, tiny(tmp_path / name), "--setup", 'echo "$SLURM_JOB_NAME"; exit')
+    job = submit(capsys, tiny(tmp_path / name), "--time=UNLIMITED", "--setup", 'echo "$SLURM_JOB_NAME"; exit')
     assert cluster.ending(job) == ("COMPLETED", 0)
     assert (tmp_path / name / "slurm" / "job.log").read_text() == f"{name}\n"
 
