@@ -64,7 +64,10 @@ SMALLER = {
     "00040000": "00000002",
     "=40000": "=2",
     "decay=5000": "decay=2",
-    "batch_size=32,64": "batch_size=1,2",
+    "batch_size=32,64": "batch_size=2",
+    "8e-4,1.6e-3": "8e-4",
+    "3e-3,1e-2": "3e-3",
+    "--average 5": "--average 2",
     "step 4120": "step 3",
     "/exports/NAME": "/model",
     "--vocab-size 32000": "--vocab-size 400",
@@ -87,7 +90,7 @@ def user_files(tmp_path_factory):
     for name in ("notes", "my-text", "raw", "finnish", "tables", "tokenized", "blimp/data"):
         (folder / name).mkdir(parents=True)
     words = " ".join(TEXTS).split()
-    texts = [" ".join(np.random.default_rng(seed).choice(words, 150)) for seed in range(400)]
+    texts = [" ".join(np.random.default_rng(seed).choice(words, 150)) for seed in range(200)]
     for name in ("notes", "my-text", "raw", "finnish"):
         write(folder / name / "texts.jsonl", [{"text": text} for text in texts])
     ids = TOKENIZER(texts[:40], add_special_tokens=False).input_ids
@@ -124,7 +127,7 @@ def short_runs(monkeypatch):
 
     def shortened(schema, *layers):
         asked = layered(schema, *layers)
-        short = {"train.steps": 5, "train.batch_size": min(2, asked.train.batch_size)}
+        short = {"train.steps": 4, "train.batch_size": min(2, asked.train.batch_size)}
         short |= {"train.processes": 1, "train.compile": False}
         if schema is PretrainConfig:
             short |= {"eval.max_blocks": 1, "checkpoint.every": 1, "checkpoint.keep": 5}

@@ -52,7 +52,7 @@ def compiled(out, **settings):
     return sorted(graphs)
 
 
-@pytest.mark.parametrize(("engine", "recomputes"), [("ddp", False), ("fsdp", True), ("zero3", True)])
+@pytest.mark.parametrize(("engine", "recomputes"), [("ddp", False), ("zero2", False), ("fsdp", True), ("zero3", True)])
 def test_a_block_compiles_to_one_graph(pair, alone, tmp_path, engine, recomputes):
     graphs, _ = pair(compiled, tmp_path, **ENGINES[engine], train__gradient_checkpointing=recomputes)
     layers, passes, evaluations, steps = 2, 2, 2, 4

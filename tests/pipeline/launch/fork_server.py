@@ -106,6 +106,7 @@ def _take_over(request, files):
     for file, number in zip(moved, request["files"], strict=True):
         os.dup2(file, number)
         os.close(file)
+    sys.stdin = os.fdopen(0, closefd=False)  # multiprocessing has put the null device there
     os.chdir(request["folder"])
     os.environ.clear()
     os.environ.update(request["env"])
