@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.cli.pretrain import demo
-
 ROOT = Path(__file__).parent.parent
 
 
@@ -40,10 +38,7 @@ def test_a_wheel_built_from_a_git_url_runs_the_demo_and_finds_its_presets(tmp_pa
     (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     assert "modernbert-base" in call(environment / "bin" / "pretrain", "--help", cwd=tmp_path)
-    text = tmp_path / "demo" / demo.TEXT_FILE
-    demo.write_standard_library(text)
-    text.write_text("".join(text.read_text().splitlines(keepends=True)[::15]))  # the demo takes the text that is there
-    shown = call("env", "HF_HUB_OFFLINE=1", environment / "bin" / "pretrain", "demo", "--steps=2", cwd=tmp_path)
+    shown = call("env", "HF_HUB_OFFLINE=1", environment / "bin" / "pretrain", "demo", "--steps=5", cwd=tmp_path)
     assert "guessing by frequency" in shown and shown.count("->") == 4 and "prep tokenizer" in shown
     assert (tmp_path / "demo" / "run" / "model" / "model.safetensors").exists()
     assert list(environment.glob("lib/*/site-packages/pipeline/slurm/*"))

@@ -90,7 +90,7 @@ def user_files(tmp_path_factory):
     for name in ("notes", "my-text", "raw", "finnish", "tables", "tokenized", "blimp/data"):
         (folder / name).mkdir(parents=True)
     words = " ".join(TEXTS).split()
-    texts = [" ".join(np.random.default_rng(seed).choice(words, 150)) for seed in range(200)]
+    texts = [" ".join(np.random.default_rng(seed).choice(words, 150)) for seed in range(400)]
     for name in ("notes", "my-text", "raw", "finnish"):
         write(folder / name / "texts.jsonl", [{"text": text} for text in texts])
     ids = TOKENIZER(texts[:40], add_special_tokens=False).input_ids

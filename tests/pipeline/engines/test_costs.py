@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from blocktrain import UserError
 from pipeline.engines.deepspeed import DeepSpeed
@@ -23,16 +24,13 @@ def spy_on(owner, name):
 def costs(out, **settings):
     """Models built, matrices orthogonalised in a step, and sums on the host in a step that is not logged."""
     sums_so_far = []
-
-    def on_start(view):  # not on_step, which would itself cost a sum
-        view.optimizer.register_step_pre_hook(lambda *_: sums_so_far.append(sums.call_count))
-
     with (
         spy_on(exportable, "build_model") as built,
         spy_on(muon, "orthogonalised") as stacks,
         spy_on(Processes, "sum") as sums,
+        register_optimizer_step_pre_hook(lambda *_: sums_so_far.append(sums.call_count)),  # a run's hook costs a sum
     ):
-        run(out, "llama", hooks=[SimpleNamespace(on_start=on_start)], train__steps=4, log__every=100, **settings)
+        run(out, "llama", train__steps=4, log__every=100, **settings)
     per_step = sorted(set(sums_so_far))  # ZeRO-3 steps once for each parameter group
     matrices = sum(len(call.args[0]) for call in stacks.call_args_list)
     return {"models": built.call_count, "matrices": matrices / 4, "sums": per_step[3] - per_step[2]}

@@ -151,13 +151,13 @@ def test_generating_between_steps(pair, alone, generated_alone, tmp_path, engine
 
 
 EXPERTS = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_heads": 2, "dropout_rate": 0.0, "router_jitter_noise": 0.0}
-EXPERTS |= {"num_layers": 1, "num_decoder_layers": 1, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+EXPERTS |= {"num_layers": 2, "num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
 SWITCH = BRIEF | {"model__config": EXPERTS | {"num_experts": 16, "router_aux_loss_coef": 0.0}}
 
 
 def count_idle(live):
     steps = [state["step"].item() for state in live.accelerator.optimizer.state.values()]
-    return sum(step < live.step for step in steps)
+    return sum(step < SWITCH["train__steps"] for step in steps)
 
 
 def test_idle_experts(pair, alone, tmp_path):
