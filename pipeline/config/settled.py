@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pipeline.config import Group
 
+# The settings of the train section for which a run stores what `auto` chose.
+CHOSEN = ("precision", "compile", "fast_head", "micro_batch_size")
 Precision = Literal["fp32", "bf16", "fp16"]
 Compile = bool | Literal["loss", "cuda_graphs"]
 

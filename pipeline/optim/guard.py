@@ -22,7 +22,7 @@ class DivergedError(UserError):
     """The run cannot go on from its present weights."""
 
 
-def is_far_above(loss: float, usual: float, noise: float = 0.0) -> bool:
+def _is_far_above(loss: float, usual: float, noise: float = 0.0) -> bool:
     return not math.isfinite(loss) or loss > usual + max(RISE_SHARE * abs(usual), RISE_NATS) + noise
 
 
@@ -39,6 +39,9 @@ class GuardState:
     usual_loss: float = 0.0
     lowest_loss: float | None = None  # of usual_loss
     bad_losses: int = 0  # in a row: not finite, or far above the lowest
+    first_loss: float | None = None
+    lowest_evaluation: float | None = None  # of eval/loss
+    lowest_evaluation_step: int = 0
 
 
 class Guard:
@@ -89,6 +92,40 @@ class Guard:
             state.loss_scale *= 2
         return True
 
+    def note_evaluation(self, step: int, loss: float | None) -> None:
+        state = self.state
+        if (
+            loss is not None
+            and math.isfinite(loss)
+            and (state.lowest_evaluation is None or loss < state.lowest_evaluation)
+        ):
+            state.lowest_evaluation = loss
+            state.lowest_evaluation_step = step
+
+    def check_recovered(self, step: int, loss: float, evaluation: float | None, is_noisy: bool) -> None:
+        """Fail a run that ends diverged. `is_noisy` is for the losses of a few labelled examples.
+
+        Hard batches raise the training loss, and overfitting the evaluation's, so the two must agree.
+        """
+        state = self.state
+        has_crept_up = not is_noisy and state.first_loss is not None and _is_far_above(loss, state.first_loss)
+        if evaluation is None:
+            ends_diverged = self.has_diverged or (state.bad_losses > 0 and not math.isfinite(loss))
+        elif state.lowest_evaluation is not None and _is_far_above(evaluation, state.lowest_evaluation):
+            ends_diverged = self.has_diverged or has_crept_up or (state.bad_losses > 0 and not is_noisy)
+        else:  # it may have learnt and collapsed between two evaluations
+            is_judgeable = not is_noisy and (self.knows_usual_loss or state.lowest_evaluation is None)
+            ends_diverged = self.has_diverged and is_judgeable and _is_far_above(evaluation, state.lowest_loss or 0.0)
+        if not ends_diverged:
+            return
+        if not state.bad_losses:  # it rose too slowly for the steps to tell which are sound
+            state.sound_step = state.lowest_evaluation_step
+        raise DivergedError(
+            f"The run has diverged, and has not recovered by its last step, {step}: its loss is "
+            f"{loss if evaluation is None else evaluation:.3g}. Nothing is exported. "
+            "Try a lower optim.lr or a longer optim.warmup."
+        )
+
     def state_dict(self) -> dict[str, Any]:
         return asdict(self.state)
 
@@ -97,16 +134,20 @@ class Guard:
 
     def forget_losses(self, step: int) -> None:
         """Take the weights of `step` as sound: a branch or a phase may have other data."""
-        self.state = replace(self.state, sound_step=step, sound_losses=0, lowest_loss=None, bad_losses=0)
+        self.state = replace(
+            self.state, sound_step=step, sound_losses=0, bad_losses=0, lowest_loss=None, first_loss=None
+        )
 
     def _judge_loss(self, step: int, loss: float, targets: int) -> None:
         if not targets:  # the loss is 0, whatever the weights
             return
         state = self.state
         lowest = loss if state.lowest_loss is None else state.lowest_loss
-        if is_far_above(loss, lowest, NOISE_NATS / math.sqrt(targets)):
+        if _is_far_above(loss, lowest, NOISE_NATS / math.sqrt(targets)):
             state.bad_losses += 1
             return
+        if state.first_loss is None:
+            state.first_loss = loss
         state.bad_losses = 0
         state.sound_step = step - 1
         state.sound_losses += 1

@@ -48,6 +48,7 @@ class SavedRun:
     asked: Json
     """The config as it was asked for, with its paths and every `auto`. config.yaml shows it."""
     preset: str | None
+    """UNKNOWN_PRESET if the release that began the run did not store it."""
     defaults: Json
     """What lay under the user's own settings: that release's defaults, and the preset. Dotted keys."""
     settings: Json
@@ -165,7 +166,8 @@ class CheckpointState(_Stored):
         metric, mode = self.best["measure"][:2]
         start = self.origin.get("evaluation", {})
         is_comparable = metric in start and start.get("eval/tokens") == self.results.get("eval/tokens")
-        if self.run.is_finetuning or not is_comparable or metric not in self.results:  # a new head's score is luck
+        # A new head's first score is luck, and a branch may be evaluated on other text than its parent.
+        if self.run.is_finetuning or self.run.parent or not is_comparable or metric not in self.results:
             return None
         before = start[metric]
         after = self.results[metric]

@@ -1,9 +1,12 @@
 """The config of a run that may have begun: the command's own settings, over those that the run has stored."""
 
+import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from data_prep.common.errors import UserError
+from data_prep.common.notices import log
 from pipeline.config import Defaults, PretrainConfig, RunConfig
 from pipeline.config.files import is_preset
 from pipeline.config.loader import (
@@ -17,8 +20,11 @@ from pipeline.config.loader import (
     parse_arguments,
     read_settings,
 )
+from pipeline.config.settled import CHOSEN
+from pipeline.runs.folder import CONFIG_FILE
 from pipeline.runs.locate import Location, locate
 from pipeline.runs.saved_run import Json, SavedRun
+from pipeline.runs.upgrade import UNKNOWN_PRESET
 
 # A run folder may come from a stranger, so it never decides what code runs, what is read or where metrics go.
 NEVER_STORED = ("model.trust_remote_code", "data.sources", "eval.pairs", "log.trackers")
@@ -42,21 +48,18 @@ def config_for_run(schema: type[Config], source: ConfigSource, flags: Mapping[st
     config = layered(schema, written, overrides)
     defaults, own = (written, {}) if preset else ({}, written)
 
-    earlier = _earlier_run(config)
+    earlier = earlier_run(config, config.folder if config.out else None)
     saved = earlier.saved_run() if earlier else None
-    if saved and not is_of_other_command(saved, config):
-        stored = _stored_defaults(saved, config, preset)
+    if earlier and saved and not _is_of_other_command(saved, config):
+        stored = _stored_defaults(earlier, saved, config, preset)
         if stored:
             defaults = {key: value for key, value in defaults.items() if not _may_be_stored(schema, key, value)}
             defaults |= {key: value for key, value in stored.items() if _may_be_stored(schema, key, value)}
         config = layered(schema, defaults, own, overrides)
 
     if earlier and config.train.branch_from and not (config.model.name or config.model.type):
-        if not saved or not saved.asked:
-            raise UserError(f"No model is given, and {earlier.path} has no settings to take it from. Give a config.")
-        if is_of_other_command(saved, config):
-            raise UserError(f"{earlier.path} is {other_kind(saved)}.")
-        inherited = read_settings(schema, saved.asked) | {"out": None}
+        check_same_command(earlier, saved, config)
+        inherited = _asked_for(schema, earlier) | {"out": None}
         if earlier.path != config.folder:
             inherited["checkpoint.pin"] = []
         config = layered(schema, defaults, inherited, own, overrides)
@@ -67,45 +70,62 @@ def config_for_run(schema: type[Config], source: ConfigSource, flags: Mapping[st
 
 def config_of(schema: type[Config], location: Location, flags: Mapping[str, Any] | None = None) -> Config:
     """Load the config that the run at `location` was asked for, with `flags` on top."""
-    saved = location.saved_run()
-    if not saved or not saved.asked:
-        raise UserError(f"{location.path} has no stored settings. Name the out of a run that has started.")
-    # These suited its training, perhaps on another machine.
-    chosen_anew = {f"train.{name}": "auto" for name in ("compile", "fast_head", "precision", "micro_batch_size")}
-    return layered(schema, read_settings(schema, saved.asked), chosen_anew, flag_settings(schema, flags))
+    chosen_anew = {f"train.{name}": "auto" for name in CHOSEN}  # they suited its training, perhaps on another machine
+    return layered(schema, _asked_for(schema, location), chosen_anew, flag_settings(schema, flags))
 
 
-def is_of_other_command(saved: SavedRun, config: RunConfig) -> bool:
-    return saved.is_finetuning == isinstance(config, PretrainConfig)
-
-
-def other_kind(saved: SavedRun) -> str:
-    """Say why a command cannot go on with a run of the other command."""
-    kind, command = ("fine-tuning", "finetune") if saved.is_finetuning else ("pretraining", "pretrain")
-    return f"a {kind} run, which only `{command}` can resume or branch. To start from its model, set model.name"
-
-
-def _earlier_run(config: RunConfig) -> Location | None:
-    """Find the run itself once it has saved, so that a branch does not need its parent any more. Else the parent."""
-    own = locate(config.out) if config.out else None
-    if own and own.kind == "run" and own.run and own.run.has_saved():
-        return own
+def earlier_run(config: RunConfig, own: Path | None) -> Location | None:
+    """Find the run in `own` once it has saved, so that a branch does not need its parent any more. Else the parent."""
+    location = locate(own) if own else None
+    if location and location.kind == "run" and location.run and location.run.has_saved():
+        return location
     return locate(config.train.branch_from) if config.train.branch_from else None
 
 
-def _stored_defaults(saved: SavedRun, config: RunConfig, preset: str | None) -> Json:
+def check_same_command(location: Location, saved: SavedRun | None, config: RunConfig) -> None:
+    if saved and _is_of_other_command(saved, config):
+        kind, command = ("fine-tuning", "finetune") if saved.is_finetuning else ("pretraining", "pretrain")
+        raise UserError(
+            f"{location.path} is a {kind} run, which only `{command}` can resume or branch. "
+            "To start from its model, set model.name."
+        )
+
+
+def _is_of_other_command(saved: SavedRun, config: RunConfig) -> bool:
+    return saved.is_finetuning == isinstance(config, PretrainConfig)
+
+
+def _asked_for(schema: type, location: Location) -> Json:
+    """Read a run's whole config. It may name code to run, so it comes from the file that people read and edit."""
+    saved = location.saved_run()
+    file = location.run.path / CONFIG_FILE if location.run else None
+    if not (saved and saved.asked and file and file.is_file()):
+        raise UserError(f"{location.path} has no {CONFIG_FILE} to take the run's settings from. Give a config.")
+    return read_settings(schema, saved.asked if saved.preset == UNKNOWN_PRESET else file)  # `upgrade` has read it
+
+
+def _stored_defaults(location: Location, saved: SavedRun, config: RunConfig, preset: str | None) -> Json:
     """Return what takes the place of the defaults and the preset. Empty if the run began with another preset."""
-    if saved.preset == preset:
+    if saved.preset == preset or (saved.preset == UNKNOWN_PRESET and not preset):
         return saved.defaults
-    if saved.preset or not saved.asked:
+    is_resumed = bool(config.out) and location.path == config.folder
+    is_submitted = saved.preset is None and (location.path / "slurm").is_dir()
+    if not (is_resumed and (saved.preset == UNKNOWN_PRESET or is_submitted)):
         return {}
-    # Neither a job script nor version 1 says which preset it came from. The whole config stands in for it.
-    asked = read_settings(type(config), saved.asked)
-    shape = {
-        key: value for key, value in flat_settings(config).items() if is_within(key, ["model.type", "model.config"])
-    }
-    is_same_model = all(asked.get(key, value) == value for key, value in shape.items())
-    return asked if is_same_model else {}
+
+    # Neither version 1 nor a job script says which preset it came from. The run's own settings stand in for it.
+    schema = type(config)
+    now = json.loads(json.dumps(flat_settings(config)))
+    then = {key: value for key, value in saved.settings.items() if is_within(key, leaves(cast(Any, schema)))}
+    then["phases"] = saved.asked.get("phases", [])  # with paths, not fingerprints
+    differing = [key for key, value in then.items() if now.get(key, value) != value]
+    if any(is_within(key, ["model.type", "model.config"]) for key in differing):
+        return {}
+    written = read_settings(schema, preset)
+    kept = [key for key in differing if key in written and _may_be_stored(schema, key, then[key])]
+    if kept:
+        log.info(f"{location.path} goes on with its own {', '.join(kept)}, not those of the preset {preset}.")
+    return then
 
 
 def _may_be_stored(schema: type, key: str, value: object) -> bool:

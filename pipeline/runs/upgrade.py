@@ -10,8 +10,10 @@ from typing import Any
 
 from data_prep.common.errors import UserError
 from pipeline.config.files import parse_yaml
+from pipeline.config.settled import CHOSEN
 
 VERSION = 2
+UNKNOWN_PRESET = "?"
 Json = dict[str, Any]
 
 # The settings that the first release lacked, with the values that it behaved as having.
@@ -105,7 +107,7 @@ def _from_version_1(stored: Json, run_folder: Path) -> Json:
     if is_finetuning:
         settings["data.version"] = 1
     record["asked"] = _asked_in_version_1(run_folder, settings)
-    record["preset"] = None
+    record["preset"] = UNKNOWN_PRESET
     record["defaults"] = SHARED_DEFAULTS | (FINETUNING_DEFAULTS if is_finetuning else PRETRAINING_DEFAULTS)
     stored["version"] = 2
     return stored
@@ -116,7 +118,7 @@ def _asked_in_version_1(run_folder: Path, settings: Json) -> Json:
     file = run_folder / "config.yaml"
     try:
         asked = parse_yaml(file.read_text("utf-8"), str(file))
-        for name in ("compile", "fast_head", "precision", "micro_batch_size"):
+        for name in CHOSEN:
             asked["train"][name] = settings[f"train.{name}"]
         if asked["train"]["micro_batch_size"] == "auto":
             for phase in asked.get("phases", []):

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from data_prep.common.notices import log
 from pipeline.batch import BatchSource
 from pipeline.config import RunConfig
+from pipeline.config.settled import CHOSEN
 from pipeline.engines import Engine, engine_class
 from pipeline.model.scorer import Scorer
 from pipeline.monitor.diagnosis import Diagnosis
@@ -104,7 +105,7 @@ def assemble(startup: Startup, run: SavedRun, folder: RunFolder, checkpoint: Che
         "versions": versions(),
     }
     run = replace(run, choices=choices, setup=setup)
-    chosen = {name: getattr(choices, name) for name in ("precision", "compile", "fast_head", "micro_batch_size")}
+    chosen = {name: getattr(choices, name) for name in CHOSEN}
     config = replace(startup.config, train=replace(startup.config.train, **chosen))
 
     source = source_of(phases)
@@ -199,6 +200,7 @@ def _restore(parts: Parts, checkpoint: Checkpoint) -> None:
     parts.progress.loop_state = state.loop
     if state.run.run_id != parts.run.run_id:  # a new branch looks for its own best, and may have other data
         parts.guard.forget_losses(checkpoint.step)
+        parts.guard.state.lowest_evaluation = None
         return
     name = set_of(parts.best.goal.metric)
     texts = {state.run.fingerprint_of_set(name), parts.run.fingerprint_of_set(name)}

@@ -1,14 +1,11 @@
 """All that happens between two steps of the loop: hooks, evaluation, logging, saving and stopping."""
 
-import math
 from collections.abc import Generator
 from contextlib import closing
 
 from data_prep.common.notices import log
 from pipeline.config import Interval
 from pipeline.interface import Step
-from pipeline.monitor.monitor import Outcome
-from pipeline.optim.guard import DivergedError, is_far_above
 from pipeline.system.signals import signals_blocked
 from pipeline.training.assemble import Parts
 from pipeline.training.phasing import rehearse_later_phases, visiting
@@ -24,6 +21,7 @@ def all_steps(stepper: Stepper) -> Generator[Step, None, None]:
         evaluation = _evaluate(parts)
         parts.saver.passthrough.origin["evaluation"] = evaluation
         parts.task.check_first_loss(evaluation.get("eval/loss"))
+        parts.guard.note_evaluation(0, evaluation.get("eval/loss"))
         parts.monitor.log(0, {}, evaluation)
 
     remaining = range(0) if progress.finished else range(progress.step + 1, parts.run.steps + 1)
@@ -60,7 +58,6 @@ def _after_step(stepper: Stepper) -> None:
         stepper.vote_again()
 
     evaluation = {}
-    earlier_loss = parts.monitor.results.get("eval/loss")
     is_last = step == parts.run.steps or stepper.votes.finish
     if is_last or _is_due(parts, config.eval.every):
         evaluation = _evaluate(parts)
@@ -71,7 +68,8 @@ def _after_step(stepper: Stepper) -> None:
     progress.finished = is_last or votes.finish or parts.best.is_out_of_patience
     parts.monitor.after_step(outcome, evaluation, is_last=progress.finished)
     if progress.finished:
-        _refuse_diverged(parts, outcome, evaluation.get("eval/loss"), earlier_loss)
+        guard.check_recovered(step, outcome.loss, evaluation.get("eval/loss"), is_noisy=parts.task.exports_best)
+    guard.note_evaluation(step, evaluation.get("eval/loss"))
 
     parts.saver.release_fallback(guard.state.sound_step)
     is_ending = progress.finished or votes.stop
@@ -80,33 +78,6 @@ def _after_step(stepper: Stepper) -> None:
         is_in_doubt = not is_ending or guard.state.bad_losses
         with parts.monitor.timing("save"):
             parts.saver.save(parts.state(), sound_step=guard.state.sound_step if is_in_doubt else None)
-
-
-def _refuse_diverged(parts: Parts, outcome: Outcome, loss: float | None, earlier_loss: float | None) -> None:
-    """Fail a run that ends diverged. `loss` is its last evaluation's, and `earlier_loss` that of the one before.
-
-    A few hard batches can look like a divergence, and overfitting raises the evaluation's loss too. So both must agree.
-    """
-    guard = parts.guard
-    first_loss = parts.saver.passthrough.origin.get("evaluation", {}).get("eval/loss")
-    if loss is None or earlier_loss is None:
-        has_diverged = guard.has_diverged or (guard.state.bad_losses > 0 and not math.isfinite(outcome.loss))
-    elif first_loss is not None and is_far_above(loss, first_loss) and is_far_above(outcome.loss, first_loss):
-        has_diverged = True
-        if not guard.state.bad_losses:  # it rose too slowly for the guard, so only evaluations tell what is sound
-            is_best_sound = parts.best.beats(parts.saver.passthrough.origin["evaluation"])
-            guard.state.sound_step = parts.best.step if parts.best.step and is_best_sound else 0
-    elif parts.task.exports_best:  # the losses of a few labelled examples are too noisy to go by
-        has_diverged = guard.has_diverged and is_far_above(loss, min(earlier_loss, first_loss or earlier_loss))
-    else:
-        is_confirmed = guard.state.bad_losses > 0 and is_far_above(loss, earlier_loss)
-        has_diverged = is_confirmed or (guard.has_diverged and guard.knows_usual_loss)
-    if has_diverged:
-        raise DivergedError(
-            f"The run has diverged, and has not recovered by its last step, {outcome.step}: its loss is "
-            f"{outcome.loss if loss is None else loss:.3g}. Nothing is exported. "
-            "Try a lower optim.lr or a longer optim.warmup."
-        )
 
 
 def _evaluate(parts: Parts) -> dict[str, float]:

@@ -45,7 +45,13 @@ def _step_to_export(parts: Parts) -> int:
     if best.is_out_of_patience:
         return best.step
     if not parts.task.exports_best:
-        return best.step if best.beats(parts.monitor.results) else last_step
+        if not best.beats(parts.monitor.results):
+            return last_step
+        checkpoint = parts.folder.newest_up_to(best.step)
+        if checkpoint and checkpoint.step == best.step and not checkpoint.damage():
+            return best.step
+        log.warning(f"step {best.step} was clearly better than the last, but its checkpoint is gone or damaged.")
+        return last_step
     # On few examples an early epoch often leads by luck, and is then the worse on new text.
     is_earlier = best.step < last_step and not parts.guard.has_diverged
     if is_earlier and parts.task.leads_by_chance(best.step, last_step, best.goal):

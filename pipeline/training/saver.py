@@ -140,7 +140,8 @@ class Saver:
     def _prune(self) -> None:
         checkpoints = checkpoints_in(self.folder.path)
         kept = {*self.folder.status.pinned, self._fallback}
-        for checkpoint in checkpoints[-self.config.keep :]:
+        fallback = [each for each in checkpoints if each.step == self._fallback]
+        for checkpoint in (*fallback, *checkpoints[-self.config.keep :]):
             kept.add(checkpoint.step)
             with suppress(OSError, ValueError, KeyError):  # a damaged one names no best
                 kept.add(checkpoint.state.best_step)  # still needed if the run falls back to this one

@@ -13,9 +13,8 @@ from pipeline.model.adapting.partial_training import check_restrictions
 from pipeline.model.build import model_fingerprint
 from pipeline.monitor.trackers import check_installed
 from pipeline.runs.export import base_architecture
-from pipeline.runs.locate import locate
 from pipeline.runs.saved_run import SavedRun
-from pipeline.runs.settings import is_of_other_command, other_kind
+from pipeline.runs.settings import check_same_command, earlier_run
 from pipeline.system.notices import quieten_libraries
 from pipeline.training.settle import settle_strategy
 from pipeline.training.task import Earlier, MakeTask, Task
@@ -56,19 +55,14 @@ def start_up(config: RunConfig, make_task: MakeTask, processes: Processes, run: 
 
 def _earlier_run(config: RunConfig, run: Path | None) -> tuple[SavedRun | None, Path | None, bool]:
     """Return the run that is resumed or branched from, the run's own checkpoint, and whether it is a resume."""
-    own = locate(run) if run else None
-    if own and own.kind == "run" and own.run and own.run.has_saved():
-        location = own
-        checkpoint = own.newest_readable()
-    elif config.train.branch_from:
-        location = locate(config.train.branch_from)
-        checkpoint = None
-    else:
+    location = earlier_run(config, run)
+    if not location:
         return None, None, False
+    is_resumed = location.path == run
+    checkpoint = location.newest_readable() if is_resumed else None
     saved = checkpoint.state.run if checkpoint else location.saved_run()
-    if saved and is_of_other_command(saved, config):
-        raise UserError(f"{location.path} is {other_kind(saved)}.")
-    return saved, checkpoint.path if checkpoint else None, location is own
+    check_same_command(location, saved, config)
+    return saved, checkpoint.path if checkpoint else None, is_resumed
 
 
 def _load_own_code(config: RunConfig) -> None:

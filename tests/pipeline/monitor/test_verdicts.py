@@ -3,12 +3,13 @@
 import json
 import re
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from data_prep import UserError, prepare
-from pipeline.optim.guard import Guard
+from pipeline.optim.guard import DivergedError, Guard
 from pipeline.runs.checkpoint import describe_file, manifest_for
 from pipeline.runs.locate import locate
 from pipeline.runs.tensors import TensorReader
@@ -84,6 +85,36 @@ def test_a_run_that_has_diverged_to_a_finite_loss_fails_and_names_the_step(tmp_p
     assert not (tmp_path / "model").exists() and "overfitting" not in diagnoses
     assert re.search(r"eval/perplexity \d\.\d\de\+\d+", said) and not re.search(r"perplexity \d{9}", said)
     assert command("status", tmp_path, "--json") == 0 and json.loads(capsys.readouterr().out)[0]["state"] == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("losses", "first_evaluation", "last_evaluation", "is_noisy", "fails"),
+    [
+        ([2] * 30 + [4] * 3, 2.3, 2.1, False, False),  # hard batches at the end
+        ([2] * 30 + [4] * 3, 2.3, 4.5, False, True),
+        ([2] * 30 + [4] * 3, None, None, False, True),  # nothing is held out
+        ([10] + [3] * 100 + [7] * 3, 10, 7, False, True),  # a collapse between two evaluations
+        ([0.5, 3, 3, 3], 3.1, 3, False, False),  # a lucky first batch
+        ([5, 4, 3], None, 3.2, False, False),  # a branch on harder text than its parent's
+        ([3, 2, 0.1], 3, 6, False, False),  # overfitting
+        ([100] * 30 + [300] * 3, 250, 160, True, False),  # a regression's outliers
+        ([0.7] + [9] * 3, 0.7, 9, True, True),
+    ],
+)
+def test_which_endings_fail(losses, first_evaluation, last_evaluation, is_noisy, fails):
+    guard = Guard(False, None, 10, str)
+    guard.note_evaluation(0, first_evaluation)
+    for step, loss in enumerate(losses, 1):
+        guard.accepts(step, loss, 1.0, 4096)
+    with pytest.raises(DivergedError) if fails else nullcontext():
+        guard.check_recovered(len(losses), losses[-1], last_evaluation, is_noisy)
+
+
+def test_the_last_step_is_exported_if_the_best_is_gone(tmp_path, capsys):
+    run(tmp_path, hooks=[StopAt(2)], **by_step(9, 1, 5, 6))
+    shutil.rmtree(locate(tmp_path).checkpoint(best=True).path)
+    assert run(tmp_path, **by_step(9, 1, 5, 6)).metrics["eval/own"] == pytest.approx(6)
+    assert "step 1 was clearly better than the last, but its checkpoint is gone" in capsys.readouterr().err
 
 
 class Shift:

@@ -1,6 +1,7 @@
 """What earlier releases stored opens, and ends where they would have ended it."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -9,9 +10,10 @@ from transformers import AutoModelForMaskedLM
 from blocktrain import UserError, pretrain
 from pipeline import cli
 from pipeline.cli import finetune
-from pipeline.config import OptimConfig
+from pipeline.config import OptimConfig, PretrainConfig
 from pipeline.runs.locate import locate
 from pipeline.runs.saved_run import RunStatus
+from pipeline.runs.settings import config_for_run
 from tests.helpers import CORPUS, MODELS, StopAt, column, command, files, same_weights, status, tiny, weights
 
 RELEASED = CORPUS.with_name("runs-0.1.0")
@@ -84,12 +86,25 @@ def test_a_run_keeps_its_preset_and_refuses_another(lab, monkeypatch):
     assert status("run")["record"]["settings"]["train.processes"] == "auto"  # it suits one start
 
 
+def test_a_preset_is_never_silently_passed_over(lab, capsys):
+    """A run of version 1 does not say which preset it began with."""
+    (lab / "older-preset" / "config.yaml").unlink()
+    assert resume("older-preset") == 0
+    assert re.search("goes on with its own .*optim.lr.*not those of the preset llama-tiny", capsys.readouterr().err)
+    assert_ends_as_released("older-preset")
+    assert config_for_run(PretrainConfig, "continue-roberta", {"train.branch_from": "lora"}).train.batch_size == 256
+    assert resume("lora") == 0
+    assert config_for_run(PretrainConfig, "continue-roberta", {"out": "lora"}).train.batch_size == 256
+
+
 def test_stored_defaults_never_decide_what_code_runs(lab):
     (lab / "trap.py").write_text("open('sprung', 'w')")
     assert not pretrain(tiny("run"), hooks=[StopAt(2)]).finished
     stored = status("run")
     stored["record"]["defaults"] |= {"hooks": ["trap.py:Hook"], "optim.name": "trap.py:make", "log.trackers": ["wandb"]}
+    stored["record"]["asked"]["hooks"] = ["trap.py:Hook"]
     (lab / "run" / "run.json").write_text(json.dumps(stored))
+    assert "trap" not in str(config_for_run(PretrainConfig, None, {"out": "branch", "train.branch_from": "run"}))
     assert pretrain(tiny("run")).finished
     assert not (lab / "sprung").exists() and status("run")["record"]["settings"]["log.trackers"] == []
 
