@@ -20,6 +20,7 @@ _DESCRIPTIONS = {
     "transform": "another --transform",
     "exclude": "other texts to --exclude",
     "framing": "another --separator, --opening or --closing",
+    "sketch": "a split that keeps near-copies on one side",
     "minhash": "another release's near-duplicate hashes",
 }
 

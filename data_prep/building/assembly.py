@@ -6,6 +6,8 @@ Copies are found last, once every document's hashes are on disk, so the tasks of
 import shutil
 from collections import Counter
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +40,7 @@ def assemble(job: PrepJob) -> None:
     read.check_bad_share(job.settings)
     # Of two copies, the one that the user named for validation stays.
     ranked = sorted(receipts, key=lambda receipt: not job.parts[receipt.part].is_validation)
-    token_counts = _remove_copies(job, ranked)
+    token_counts = _settle_copies(job, ranked)
     if not job.settings.allow_lossy:
         refuse_loss(read.fit, _count_unknown(job, token_counts) / max(1, token_counts.sum()))
 
@@ -105,37 +107,63 @@ def _located(shards: list[Shard], folder: Path) -> list[Shard]:
     return [replace(shard, name=str(folder.resolve() / store.SHARDS / shard.name)) for shard in shards]
 
 
-def _remove_copies(job: PrepJob, receipts: list[Receipt]) -> np.ndarray:
-    """Write the shards that hold copies again without them, and return the token counts of what is left.
+def _settle_copies(job: PrepJob, receipts: list[Receipt]) -> np.ndarray:
+    """Drop copies and bring near-copies to one side, writing their shards again. Return the token counts after that.
 
     The receipts are updated in memory only: after a kill, this starts from the same shards.
     """
     workspace = job.workspace
     settings = job.settings
     total = np.zeros((len(SPLITS), job.tokenizer.vocab_size), "<i8")
-    if not (settings.drops_copies or (job.base and settings.keeps_hashes)):
-        return sum((store.read_array(workspace.counts_path(each.part, each.number)) for each in receipts), total)
+    for receipt in receipts:
+        total += store.read_array(workspace.counts_path(receipt.part, receipt.number))
+    drops = settings.drops_copies or (job.base and (settings.validation_files or settings.validation_group))
+    if not drops and not settings.groups_near_copies:
+        return total
 
     old = [entry.verified_path(job.out) for entry in job.base.manifest.hashes] if job.base else []
     new = [workspace.folder / receipt.hashes.file for receipt in receipts if receipt.hashes]
-    found = search.find_copies(old + new, settings.threshold, settings.drops_copies, workspace.folder / "sorting")
-    for receipt, path, verdicts in zip(receipts, new, found[len(old) :], strict=True):
-        token_counts = store.read_array(workspace.counts_path(receipt.part, receipt.number))
-        if verdicts.any():
-            rows = search.read_rows(path, search.row_type(settings.threshold))
-            sides = np.concatenate([some["split"].copy() for some in rows])
-            for side in np.unique(sides[verdicts != search.KEPT]).tolist():
-                split = SPLITS[side]
-                writer = store.ShardWriter(workspace.stem(split, receipt.part, receipt.number), total.shape[1], 0)
-                writer.copy(workspace.folder, receipt.shards.pop(split), verdicts[sides == side] == search.KEPT)
-                if writer.documents:
-                    receipt.shards[split] = writer.finish()
-                token_counts[side] = writer.token_counts
-            receipt.counts.dropped += Counter(
-                dict(zip(search.REASONS, np.bincount(verdicts)[1:].tolist(), strict=False))
-            )
-        total += token_counts
+    rows = search.HashRows(old + new, settings.hash_row)
+    bounds = rows.starts[len(old) :].tolist()
+    scratch = workspace.folder / "sorting"
+    verdicts = np.zeros(rows.count, np.uint8)
+    if drops:
+        verdicts = search.find_copies(rows, settings.threshold, settings.drops_copies, scratch)
+    drawn = final = rows.splits()
+    if settings.groups_near_copies:
+        final = search.regroup(rows, verdicts, bounds[0], settings.validation, scratch)
+
+    for receipt, path, (start, stop) in zip(receipts, new, pairwise(bounds), strict=True):
+        sides = drawn[start:stop]
+        targets = np.where(verdicts[start:stop] == search.KEPT, final[start:stop], len(SPLITS))
+        if not np.array_equal(targets, sides):
+            _rewrite(job, receipt, sides, targets, total)
+        if not np.array_equal(final[start:stop], sides):  # an append must know where the documents went
+            moved = np.fromfile(path, settings.hash_row)
+            moved["split"] = final[start:stop]
+            moved.tofile(workspace.stem("hashes", receipt.part, receipt.number))
+            receipt.hashes = store.HashFile.finish(workspace.stem("hashes", receipt.part, receipt.number))
+        dropped = np.bincount(verdicts[start:stop])[1:].tolist()
+        receipt.counts.dropped += Counter(dict(zip(search.REASONS, dropped, strict=False)))
     return total
+
+
+def _rewrite(job: PrepJob, receipt: Receipt, sides: np.ndarray, targets: np.ndarray, token_counts: np.ndarray) -> None:
+    """Move each document from its side to its target, or drop it if that is no split. Update the token counts."""
+    folder = job.workspace.folder
+    for shard in receipt.shards.values():
+        shard.verify(folder)  # or damage would get a new, valid checksum
+    select = partial(store.select_documents, folder, receipt.shards, job.dtype, sides)
+    receipt.shards = {}
+    for side, split in enumerate(SPLITS):
+        writer = store.ShardWriter(job.workspace.stem(split, receipt.part, receipt.number), job.tokenizer.vocab_size, 0)
+        for arrays in select(targets == side):
+            writer.add_framed(*arrays)
+        if writer.documents:
+            receipt.shards[split] = writer.finish()
+        for sign, places in ((-1, sides), (1, targets)):
+            for ids, _, _ in select((places == side) & (sides != targets)):
+                token_counts[side] += sign * np.bincount(ids, minlength=job.tokenizer.vocab_size)
 
 
 def _count_unknown(job: PrepJob, token_counts: np.ndarray) -> int:

@@ -1,7 +1,7 @@
 """What one `prep` is to do: its inputs in parts, the tools for its documents, and the recipe that identifies it."""
 
 import os
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -14,10 +14,10 @@ from data_prep.building.workspace import Workspace, check_out_folder
 from data_prep.common import durable
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log
-from data_prep.copies import minhash
+from data_prep.copies import minhash, sketches
 from data_prep.copies.exclusion import Exclusion
 from data_prep.corpus import store
-from data_prep.corpus.manifest import is_corpus, is_unfinished
+from data_prep.corpus.manifest import is_corpus, is_unfinished, load_manifest
 from data_prep.corpus.reader import Corpus
 from data_prep.sources.discovery import Found, Inputs, Source, discover, identity
 from data_prep.tokenizing.encoder import Encoder
@@ -33,7 +33,7 @@ RECIPE_VERSION = 1  # with another, no finished corpus is up to date
 _NOT_IN_RECIPE = {"overwrite", "on_error", "max_bad_share", "transform", "validation_files", "text_field"}
 _NOT_IN_RECIPE |= {"opening", "separator", "closing", "validation", "shard_mb", "allow_lossy"}
 # These enter it only when they are set, so that adding a setting changes no command's recipe.
-_NOT_IN_RECIPE |= {"append", "near_duplicates", "exclude", "ids_field"}
+_NOT_IN_RECIPE |= {"append", "near_duplicates", "exclude", "ids_field", "split_near_copies"}
 
 
 @dataclass
@@ -52,11 +52,14 @@ class PrepJob:
 
     def __init__(self, inputs: Inputs, tokenizer: TokenizerOrName, out: Path, settings: Settings) -> None:
         self.out = out = durable.user_path(out)
-        self.settings = settings
         with durable.writing(out):
             check_out_folder(out)
+        is_kept = is_corpus(out) and not is_unfinished(out) and not settings.overwrite
+        if is_kept and not load_manifest(out).settings.get("sketch"):  # a corpus keeps its own rule for the split
+            settings = replace(settings, split_near_copies=True)
+        self.settings = settings
         self.base = None  # the corpus that --append adds to
-        if settings.append and is_corpus(out) and not is_unfinished(out):
+        if settings.append and is_kept:
             self.base = appending.open_base(out)
         elif settings.append:
             log.info(f"{out} holds no corpus yet, so --append starts one.")
@@ -97,6 +100,7 @@ class PrepJob:
             "exclude": self.exclusion.fingerprint if self.exclusion else None,
             "near_duplicates": settings.threshold or None,
             "minhash": minhash.version() if settings.near_duplicates else None,
+            "sketch": sketches.VERSION if settings.groups_near_copies else None,
             "deduplicate": settings.drops_copies,
             "validation_files": bool(settings.validation_files),
             "validation_group": settings.validation_group,
@@ -107,7 +111,7 @@ class PrepJob:
         """Hash the inputs, the tokenizer and the settings."""
         settings = self.settings
         plain = {f.name: getattr(settings, f.name) for f in fields(settings) if f.name not in _NOT_IN_RECIPE}
-        optional = {name: self.recorded_settings[name] for name in ("near_duplicates", "minhash", "exclude")}
+        optional = {name: self.recorded_settings[name] for name in ("near_duplicates", "minhash", "exclude", "sketch")}
         optional |= {
             "ids_field": settings.ids_field,
             "append": self.base and store.digest(self.base.manifest.as_json()),

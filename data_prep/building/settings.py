@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
+import numpy as np
+
 from data_prep.common.errors import UserError
 from data_prep.copies.minhash import THRESHOLD
+from data_prep.copies.search import row_type
 from data_prep.sources.discovery import Inputs
 from data_prep.sources.record import ReadOptions, require_choice
 
@@ -49,6 +52,7 @@ class Settings(TextSettings):
     validation: float = 0.01
     validation_files: Inputs | None = None
     validation_group: str | None = None
+    split_near_copies: bool = False
     ids_field: str | None = None
     deduplicate: bool = False
     near_duplicates: bool | float | None = None
@@ -95,7 +99,17 @@ class Settings(TextSettings):
     @property
     def keeps_hashes(self) -> bool:
         """Whether documents' hashes are stored. Where the text does not decide the split, an append needs them."""
-        return self.drops_copies or bool(self.validation_files or self.validation_group)
+        return self.drops_copies or self.groups_near_copies or bool(self.validation_files or self.validation_group)
+
+    @property
+    def groups_near_copies(self) -> bool:
+        """Whether documents are drawn for validation, and there may be near-copies to keep on one side."""
+        is_settled = self.validation_files or self.validation_group or self.near_duplicates
+        return bool(self.validation and not is_settled and not self.split_near_copies)
+
+    @property
+    def hash_row(self) -> np.dtype:
+        return row_type(self.threshold, self.groups_near_copies)
 
     def draws(self, key: bytes) -> bool:
         """Tell whether the document or group with this hash is drawn for validation."""

@@ -18,9 +18,8 @@ from data_prep.building.job import Part, PrepJob, total_size
 from data_prep.building.workspace import Receipt
 from data_prep.common.errors import UserError
 from data_prep.common.notices import log, progress
-from data_prep.copies import minhash
+from data_prep.copies import minhash, sketches
 from data_prep.copies.exclusion import Exclusion
-from data_prep.copies.search import row_type
 from data_prep.copies.words import BATCH_CHARS as EXCLUSION_CHARS
 from data_prep.corpus import store
 from data_prep.sources.record import Advance
@@ -260,11 +259,14 @@ def _encode(job: PrepJob, batch: _Batch) -> _Encoded:
     arrays = [(side, lengths[chosen], origins[chosen]) for side, chosen in sides]
     hashes = b""
     if job.settings.keeps_hashes:
-        rows = np.empty(len(splits), row_type(job.settings.threshold))
+        rows = np.empty(len(splits), job.settings.hash_row)
         rows["split"] = splits
         rows["hash"] = np.frombuffer(b"".join(batch.keys), "<u8").reshape(-1, 2)
         if job.settings.threshold:
             rows["minhash"] = minhash.signatures(batch.texts)
+        if job.settings.groups_near_copies:
+            in_order = order[is_stored[order]]
+            rows["sketch"][in_order] = sketches.sketch(ids, lengths[in_order])
         hashes = rows[is_stored].tobytes()
     return _Encoded(arrays, hashes, int((~is_stored).sum()))
 

@@ -31,6 +31,7 @@ def main(arguments: list[str]) -> None:
     add("--validation", type=float, metavar="SHARE", help="share of the documents or groups to hold out (0.01)")
     add("--validation-files", nargs="+", action="extend", metavar="INPUT", help="hold out these inputs instead")
     add("--validation-group", metavar="FIELD", help="keep documents with the same value on one side")
+    add("--split-near-copies", action="store_true", help="draw each document on its own, even if it has near-copies")
     add = parser.add_argument_group("special tokens", "TOKEN is a token, or bos, eos, cls, sep or none.").add_argument
     add("--separator", metavar="TOKEN", help="follows each document (SEP for encoders, else EOS)")
     add("--opening", metavar="TOKEN", help="starts each block (CLS for encoders, else none)")

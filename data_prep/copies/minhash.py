@@ -71,3 +71,26 @@ def band_keys(signatures: np.ndarray, threshold: float) -> np.ndarray:
     for slot in range(width):
         keys = mixed(keys + signatures[:, slot * count : (slot + 1) * count])
     return keys.T
+
+
+def group_near_copies(texts: Sequence[str], threshold: float = THRESHOLD) -> np.ndarray:
+    """Return for each text the index of the first that a chain of near-copies links it to, which may be its own."""
+    found = signatures(texts)
+    links = []
+    for keys in band_keys(found, threshold):
+        order = keys.argsort(kind="stable")
+        pairs = np.column_stack([order[:-1], order[1:]])[np.diff(keys[order]) == 0]
+        links.append(pairs[are_similar(found[pairs[:, 0]], found[pairs[:, 1]], threshold)])
+    return first_linked(len(texts), np.concatenate(links))
+
+
+def first_linked(count: int, links: np.ndarray) -> np.ndarray:
+    """Return for each of `count` items the lowest that these pairs of items connect it to."""
+    first = np.arange(count)
+    while len(links):
+        np.minimum.at(first, links.max(axis=1), links.min(axis=1))
+        while not np.array_equal(first, first[first]):
+            first = first[first]
+        links = first[links]
+        links = links[links[:, 0] != links[:, 1]]
+    return first

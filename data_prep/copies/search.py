@@ -2,14 +2,14 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from data_prep.common.notices import progress
-from data_prep.copies import minhash
+from data_prep.copies import minhash, sketches
 
 KEPT, DUPLICATE, NEAR_DUPLICATE, IN_VALIDATION, IN_TRAINING = range(5)
 REASONS = ("duplicate", "near duplicate", "also in validation", "also in training")  # for the verdicts after KEPT
@@ -18,33 +18,61 @@ READ_ROWS = 1 << 13
 _ENTRY = np.dtype([("key", "<u8"), ("document", "<i8")])
 
 
-def row_type(threshold: float) -> np.dtype:
+def row_type(threshold: float, has_sketch: bool) -> np.dtype:
     """Describe what a .hashes file holds for each document, in the order of reading."""
     signature = [("minhash", minhash.SLOT_DTYPE, minhash.SLOTS)] if threshold else []
-    return np.dtype([("split", "u1"), ("hash", "<u8", 2), *signature])
+    sketch = [("sketch", "<u2", sketches.SLOTS)] if has_sketch else []
+    return np.dtype([("split", "u1"), ("hash", "<u8", 2), *signature, *sketch])
 
 
-def find_copies(paths: list[Path], threshold: float, within_a_split: bool, scratch: Path) -> list[np.ndarray]:
-    """Return a verdict for each document of each .hashes file. With a threshold of 0, only exact copies count.
+def find_copies(rows: "HashRows", threshold: float, within_a_split: bool, scratch: Path) -> np.ndarray:
+    """Return a verdict for each document. With a threshold of 0, only exact copies count.
 
     A verdict depends only on earlier documents, dropped ones included. So appending changes none.
     """
-    rows = _Rows(paths, row_type(threshold))
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    exact, *bands = _write_keys(rows, threshold, scratch)
+
+    def keys(some: np.ndarray) -> list[np.ndarray]:
+        return [some["hash"][:, 1], *(minhash.band_keys(some["minhash"], threshold) if threshold else ())]
+
+    paths = _write_keys(rows, keys, scratch)
     verdicts = np.zeros(rows.count, np.uint8)
-    with progress("Finding copies", 8 * rows.count * (1 + len(bands))) as advance:
-        _mark_exact(rows, exact, verdicts, within_a_split)
-        advance(8 * rows.count)
-        for band in bands:
-            _mark_near(rows, band, verdicts, threshold)
+    with progress("Finding copies", 8 * rows.count * len(paths)) as advance:
+        for band, path in enumerate(paths):
+            if band:
+                _mark_near(rows, path, verdicts, threshold)
+            else:
+                _mark_exact(rows, path, verdicts, within_a_split)
             advance(8 * rows.count)
-    shutil.rmtree(scratch)
-    return [verdicts[start:stop] for start, stop in pairwise(rows.starts)]
+    return verdicts
 
 
-def _mark_exact(rows: "_Rows", keys: Path, verdicts: np.ndarray, within_a_split: bool) -> None:
+def regroup(rows: "HashRows", verdicts: np.ndarray, fixed: int, share: float, scratch: Path) -> np.ndarray:
+    """Return each document's split, such that near-copies are on one side. The first `fixed` keep theirs.
+
+    A group goes where its first document was drawn, so about `share` of the groups are held out. One that is larger
+    than that share of the documents goes to training. One that is most of the corpus is a template, and stays as drawn.
+    """
+    pairs = np.empty(0, np.uint64)  # as one number each, so that those of several bands are compared once
+    for path in _write_keys(rows, lambda some: sketches.band_keys(some["sketch"]), scratch):
+        found = [pairs]
+        for later, first, latest in _sharing_a_key(path, verdicts):
+            found += [later.astype(np.uint64) * rows.count + earlier.astype(np.uint64) for earlier in (first, latest)]
+        pairs = np.unique(np.concatenate(found))
+    links = np.column_stack(np.divmod(pairs, max(1, rows.count))).astype(np.int64)
+    chunks = np.array_split(links, len(links) // READ_ROWS + 1)
+    links = np.concatenate([some[sketches.are_similar(*(rows.take(n)["sketch"] for n in some.T))] for some in chunks])
+    members, links = np.unique(links.ravel(), return_inverse=True)
+    groups = minhash.first_linked(len(members), links.reshape(-1, 2))
+    sizes = np.bincount(groups)[groups]
+    splits = rows.splits()
+    is_in_training = np.bincount(groups, (members < fixed) & (splits[members] == 0))[groups] > 0
+    is_small = (sizes <= share * rows.count) | (members[groups] < fixed)
+    is_movable = (members >= fixed) & (2 * sizes <= rows.count)
+    splits[members[is_movable]] = (splits[members[groups]] & is_small & ~is_in_training)[is_movable]
+    return splits
+
+
+def _mark_exact(rows: "HashRows", keys: Path, verdicts: np.ndarray, within_a_split: bool) -> None:
     for later, first, _ in _sharing_a_key(keys, verdicts):
         ours = rows.take(later)
         theirs = rows.take(first)
@@ -56,7 +84,7 @@ def _mark_exact(rows: "_Rows", keys: Path, verdicts: np.ndarray, within_a_split:
             verdicts[later[is_copy]] = np.where(theirs["split"][is_copy], IN_VALIDATION, IN_TRAINING)
 
 
-def _mark_near(rows: "_Rows", keys: Path, verdicts: np.ndarray, threshold: float) -> None:
+def _mark_near(rows: "HashRows", keys: Path, verdicts: np.ndarray, threshold: float) -> None:
     """Compare with only the first and the latest of the same key, or documents from one template would cost n²."""
     for later, first, latest in _sharing_a_key(keys, verdicts):
         for earlier, is_new in ((latest, True), (first, first != latest)):
@@ -73,7 +101,7 @@ def read_rows(path: Path, dtype: np.dtype) -> Iterator[np.ndarray]:
             yield np.frombuffer(data, dtype)
 
 
-class _Rows:
+class HashRows:
     """The files end to end. They are read and not mapped, so that they take no memory of this process."""
 
     def __init__(self, paths: list[Path], dtype: np.dtype) -> None:
@@ -84,6 +112,9 @@ class _Rows:
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return (rows for path in self._paths for rows in read_rows(path, self._dtype))
+
+    def splits(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.uint8), *(some["split"].copy() for some in self)])
 
     def take(self, documents: np.ndarray) -> np.ndarray:
         wanted, places = np.unique(documents, return_inverse=True)
@@ -96,20 +127,24 @@ class _Rows:
         return np.frombuffer(b"".join(found), self._dtype)[places]
 
 
-def _write_keys(rows: _Rows, threshold: float, scratch: Path) -> list[Path]:
-    """Write files with a key for each document: one for the exact hash, then one for each band."""
-    paths = [scratch / "0"]
+def _write_keys(rows: HashRows, keys_of: Callable[[np.ndarray], Iterable[np.ndarray]], scratch: Path) -> list[Path]:
+    """Write a file for each of the keys that every document has."""
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
     for some in rows:
-        keys = [some["hash"][:, 1], *(minhash.band_keys(some["minhash"], threshold) if threshold else ())]
-        paths = [scratch / str(band) for band in range(len(keys))]
-        for path, band in zip(paths, keys, strict=True):
-            _append(path, band)
-    return paths
+        for band, keys in enumerate(keys_of(some)):
+            _append(scratch / f"{band:03d}", keys)
+    return sorted(scratch.iterdir())
 
 
 def _sharing_a_key(path: Path, verdicts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Yield the documents whose key occurred before, and the first and the latest earlier document with that key."""
     for entries in _piles(path, verdicts):
+        keys = np.sort(entries["key"])  # many times faster than argsort, which then gets only the keys that repeat
+        repeated = keys[1:][keys[1:] == keys[:-1]]
+        if not len(repeated):
+            continue
+        entries = entries[repeated.take(repeated.searchsorted(entries["key"]), mode="clip") == entries["key"]]
         order = entries["key"].argsort(kind="stable")
         keys = entries["key"][order]
         documents = entries["document"][order]
@@ -128,7 +163,10 @@ def _piles(path: Path, verdicts: np.ndarray) -> Iterator[np.ndarray]:
         entries = np.empty(len(wanted), _ENTRY)
         entries["key"] = keys[wanted]
         entries["document"] = wanted + start
-        for pile, some in _grouped(entries, entries["key"] % count):
+        if count == 1:
+            yield entries
+            return
+        for pile, some in _grouped(entries, (entries["key"] % count).astype(np.min_scalar_type(count))):
             _append(path.with_suffix(f".{pile}"), some)
     for pile_path in sorted(path.parent.glob(f"{path.name}.*")):
         yield np.fromfile(pile_path, _ENTRY)

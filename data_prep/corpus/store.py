@@ -155,27 +155,15 @@ class ShardWriter:
         frames = np.tile(self._frame, len(lengths))
         for start in range(0, len(ids) + 1, WRITE_IDS):
             here = (start <= places) & (places < start + WRITE_IDS)
-            self._add_ids(
-                np.insert(ids[start : start + WRITE_IDS].astype(self.dtype), places[here] - start, frames[here])
-            )
+            some = np.insert(ids[start : start + WRITE_IDS].astype(self.dtype), places[here] - start, frames[here])
+            self.token_counts += np.bincount(some, minlength=len(self.token_counts))
+            self._append(".ids", some)
         self._add_documents(lengths + len(self._frame), origins)
 
-    def copy(self, folder: Path, shard: Shard, is_kept: np.ndarray) -> None:
-        """Add some documents of another shard, as it stores them."""
-        shard.verify(folder)  # or damage would get a new, valid checksum
-        ends = np.fromfile(folder / shard.file("ends"), ENDS_DTYPE).astype(np.int64)
-        columns = np.diff(ends, prepend=0), is_kept, np.fromfile(folder / shard.file("origins"), ORIGINS_DTYPE)
-        cuts = np.flatnonzero(np.diff(ends // WRITE_IDS)) + 1
-        with (folder / shard.file("ids")).open("rb") as file:
-            for lengths, kept, origins in zip(*(np.split(each, cuts) for each in columns), strict=True):
-                ids = np.fromfile(file, self.dtype, lengths.sum())
-                if kept.any():
-                    self._add_ids(ids[np.repeat(kept, lengths)])
-                    self._add_documents(lengths[kept], origins[kept])
-
-    def _add_ids(self, ids: np.ndarray) -> None:
-        self.token_counts += np.bincount(ids, minlength=len(self.token_counts))
+    def add_framed(self, ids: np.ndarray, lengths: np.ndarray, origins: np.ndarray) -> None:
+        """Add documents as another shard stores them, without counting their tokens."""
         self._append(".ids", ids)
+        self._add_documents(lengths, origins)
 
     def _add_documents(self, lengths: np.ndarray, origins: np.ndarray) -> None:
         ends = np.cumsum(lengths) + self.tokens
@@ -201,6 +189,32 @@ class ShardWriter:
             durable.flush(self._stem.with_suffix(suffix))
             self._stem.with_suffix(suffix).replace(self._stem.with_name(name + suffix))
         return Shard(name, self.tokens, self.documents, hashes, origins)
+
+
+def select_documents(
+    folder: Path, shards: dict[str, Shard], dtype: str, sides: np.ndarray, is_chosen: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield the ids, lengths and origins of some documents of a pair of shards. `sides` says in which each lies."""
+    starts, stops = np.zeros((2, len(sides)), np.int64)
+    origins = np.empty(len(sides), ORIGINS_DTYPE)
+    ids = {}
+    for side in np.unique(sides[is_chosen]).tolist():
+        shard = shards[SPLITS[side]]
+        ends = np.fromfile(folder / shard.file("ends"), ENDS_DTYPE)
+        stops[sides == side] = ends
+        starts[sides == side] = np.insert(ends[:-1], 0, 0)
+        origins[sides == side] = np.fromfile(folder / shard.file("origins"), ORIGINS_DTYPE)
+        ids[side] = folder / shard.file("ids")
+    chosen = np.flatnonzero(is_chosen)
+    cuts = np.flatnonzero(np.diff(np.cumsum((stops - starts)[chosen]) // WRITE_IDS)) + 1
+    for some in filter(len, np.split(chosen, cuts)):
+        # Mapped anew each time, so that what has been passed takes no memory.
+        mapped = {side: np.asarray(np.memmap(path, dtype, "r")) for side, path in ids.items()}
+        breaks = np.flatnonzero((np.diff(some) > 1) | (np.diff(sides[some]) != 0))
+        firsts = some[np.insert(breaks + 1, 0, 0)]
+        spans = zip(sides[firsts], starts[firsts], stops[some[np.append(breaks, -1)]], strict=True)
+        pieces = [mapped[side][start:stop] for side, start, stop in spans]
+        yield np.concatenate(pieces), stops[some] - starts[some], origins[some]
 
 
 def _chunks(path: Path) -> Iterator[bytes]:

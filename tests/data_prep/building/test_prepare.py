@@ -23,6 +23,7 @@ from tests.data_prep.samples import (
     contents,
     copies_at_each_rename,
     decoded,
+    nonsense,
     stories,
     without_torch,
     write_jsonl,
@@ -43,7 +44,10 @@ def command(line):
 
 def test_the_same_text_still_gives_the_fixture():
     write_jsonl(Path("a.jsonl"), stories(330))
-    assert prep("a.jsonl", validation=0.1, shard_mb=0.05).fingerprint == open_corpus(FIXTURE).fingerprint
+    assert (
+        prep("a.jsonl", validation=0.1, shard_mb=0.05, split_near_copies=True).fingerprint
+        == open_corpus(FIXTURE).fingerprint
+    )
 
 
 def test_counts_add_up_and_inspect_repeats_them(capsys):
@@ -81,8 +85,8 @@ def test_counts_add_up_and_inspect_repeats_them(capsys):
 
 
 def test_the_split_follows_the_content_alone():
-    write_jsonl(Path("a.jsonl"), stories(400))
-    write_jsonl(Path("b.jsonl"), stories(400)[::-1] * 2)
+    write_jsonl(Path("a.jsonl"), nonsense(400, 20))
+    write_jsonl(Path("b.jsonl"), nonsense(400, 20)[::-1] * 2)
     once, twice = prep("a.jsonl", validation=0.25), prep("b.jsonl", out="twice", validation=0.25, shard_mb=0.05)
     held = decoded(once, "validation")
     assert 75 <= len(held) <= 125
@@ -375,7 +379,7 @@ def test_a_function_is_recognised_in_another_process_until_its_helper_changes():
 
 
 def test_a_corpus_that_the_first_release_misread_is_not_up_to_date():
-    prep("a.jsonl")
+    prep("a.jsonl", split_near_copies=True)
     shutil.copytree("out", "misread")
     as_first_release("out")
     assert prep("a.jsonl").counts["read"] == 120

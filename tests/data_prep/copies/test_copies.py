@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from data_prep import UserError, open_corpus, prepare
 from data_prep.cli import main
-from data_prep.copies import overlap, search, words
-from data_prep.copies.minhash import near_copies, signatures
+from data_prep.copies import overlap, search, sketches, words
+from data_prep.copies.minhash import group_near_copies, near_copies, signatures
 from data_prep.copies.words import Words
 from tests.data_prep.samples import (
     AWKWARD,
@@ -204,3 +204,64 @@ def test_exclude_reads_a_late_field_and_every_split_of_a_folder():
         Path("quiz/test.jsonl"), [{"text": "What is said here", "passage": each} for each in [""] * 60 + texts[3:]]
     )
     assert stored_lines(prep(exclude="quiz")) == [2, 3]
+
+
+def families(count, size, seed=0):
+    """Return `size` near-copies of each of `count` texts, shuffled. A text's first 50 characters name its family."""
+    texts = [f"{text} {tail}" for text in nonsense(count, 40, seed) for tail in nonsense(size, 1, seed + 1)]
+    return random.Random(0).sample(texts, len(texts))
+
+
+def test_texts_are_grouped_by_chains_of_near_copies():
+    texts = families(30, 4)
+    starts = [text[:50] for text in texts]
+    assert group_near_copies(texts).tolist() == list(map(starts.index, starts))
+    assert not len(group_near_copies([]))
+
+
+def test_a_sketch_depends_on_its_own_document_alone(monkeypatch):
+    monkeypatch.setattr(sketches, "CHUNK_IDS", 16)
+    pick = np.random.default_rng(0)
+    documents = [pick.integers(1, 70_000, length, np.uint32) for length in (1, 2, 3, 4, 5, 90, 1, 7, 2)]
+    together = sketches.sketch(np.concatenate(documents), np.array(list(map(len, documents))))
+    assert together.tolist() == [sketches.sketch(ids, np.array([len(ids)]))[0].tolist() for ids in documents]
+    assert len(np.unique(together, axis=0)) == len(documents)
+
+
+@pytest.mark.parametrize("deduplicate", [False, True])
+def test_a_drawn_split_keeps_near_copies_on_one_side_and_drops_none(deduplicate):
+    texts = families(100, 4)
+    run = partial(prep, validation=0.2, shard_mb=0.04, deduplicate=deduplicate)
+    write_jsonl(Path("a.jsonl"), texts[:150])
+    run()
+    grown = prepare(texts[150:] + texts[:9], **run.keywords, append=True)
+    write_jsonl(Path("a.jsonl"), texts + texts[:9])
+    whole = run(out="whole")
+    train, held = decoded(whole), decoded(whole, "validation")
+    assert (decoded(grown), decoded(grown, "validation")) == (train, held)
+    assert sorted(train + held) == sorted(texts if deduplicate else texts + texts[:9])
+    assert 40 < len(held) < 130 and not {text[:50] for text in train} & {text[:50] for text in held}
+    for split, some in (("train", train), ("validation", held)):
+        assert some == [(texts + texts[:9])[line - 1] for line in stored_lines(whole, split)]
+        assert whole.token_counts(split).sum() == whole.counts[split]["tokens"]
+
+
+def test_a_large_group_is_not_held_out_and_a_template_is_split_with_a_warning(capsys):
+    write_jsonl(Path("a.jsonl"), families(1, 90) + nonsense(100, 20, seed=5))
+    for share in (0.1, 0.45):
+        assert min(stored_lines(prep(validation=share, overwrite=True), "validation")) > 90
+    write_jsonl(Path("a.jsonl"), families(1, 90))
+    assert prep(validation=0.2, overwrite=True).counts["validation"]["documents"] > 5
+    assert "will look better than it is" in capsys.readouterr().err
+
+
+def test_a_corpus_keeps_its_own_rule_for_the_split():
+    texts = families(40, 4)
+    write_jsonl(Path("a.jsonl"), texts[:80])
+    prep(validation=0.2, split_near_copies=True)
+    prep(validation=0.2)
+    grown = prepare(texts[80:], **prep.keywords | {"validation": 0.2}, append=True)
+    assert {text[:50] for text in decoded(grown)} & {text[:50] for text in decoded(grown, "validation")}
+    prep(validation=0.2, overwrite=True)
+    with pytest.raises(UserError, match="keeps near-copies on one side"):
+        prep(validation=0.2, split_near_copies=True, append=True)
