@@ -19,6 +19,7 @@ import psutil
 import torch
 
 from data_prep.common.errors import UserError
+from data_prep.common.notices import log
 from data_prep.common.version import VERSION
 from pipeline.config.settled import Precision
 
@@ -141,17 +142,17 @@ def reset_peak_memory(device: torch.device) -> None:
         torch.get_device_module(device).reset_peak_memory_stats(device)
 
 
-def unused_gpu_warning(device: torch.device) -> str | None:
+def warn_of_unused_gpu(device: torch.device) -> None:
     if device.type != "cpu" or not shutil.which("nvidia-smi"):
-        return None
+        return
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=10).stdout
     except (OSError, subprocess.TimeoutExpired):
-        return None
+        return
     if not listing.startswith("GPU"):
-        return None
+        return
     mend = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
-    return f"Warning: this machine has a GPU, but training runs on the CPU. To use it, {mend}."
+    log.warning(f"this machine has a GPU, but training runs on the CPU. To use it, {mend}.")
 
 
 def missing_compiler(device: torch.device) -> str | None:

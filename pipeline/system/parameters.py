@@ -53,19 +53,19 @@ def transformer_blocks(model: nn.Module) -> list[nn.Module]:
     return [block for child in model.children() for block in transformer_blocks(child)]
 
 
-def pickled_hollow(model: nn.Module) -> bytes:
+def pickle_without_weights(model: nn.Module) -> bytes:
     """Pickle a model without its parameters' values. When it is loaded they take no memory until they are written."""
     file = io.BytesIO()
-    _HollowPickler(file).dump(model)
+    _WeightlessPickler(file).dump(model)
     return file.getvalue()
 
 
-class _HollowPickler(cloudpickle.Pickler):
+class _WeightlessPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, nn.Parameter):  # a tied one is pickled once, and so stays tied
-            return _hollow_parameter, (value.shape, value.dtype, value.requires_grad)
+            return _empty_parameter, (value.shape, value.dtype, value.requires_grad)
         return super().reducer_override(value)
 
 
-def _hollow_parameter(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+def _empty_parameter(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad)

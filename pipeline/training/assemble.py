@@ -25,8 +25,8 @@ from pipeline.runs.folder import RunFolder
 from pipeline.runs.history import set_of
 from pipeline.runs.saved_run import CheckpointState, Choices, Json, SavedRun
 from pipeline.runs.tensors import TensorReader
-from pipeline.system.hardware import device_name, tune, unused_gpu_warning, versions
-from pipeline.system.parameters import parameter_count, pickled_hollow
+from pipeline.system.hardware import device_name, tune, versions, warn_of_unused_gpu
+from pipeline.system.parameters import parameter_count, pickle_without_weights
 from pipeline.system.signals import signals_blocked
 from pipeline.training.exportable import Passthrough, exportable_model
 from pipeline.training.longer_branch import lengthen_as_asked
@@ -162,9 +162,7 @@ def build_engine(
         f"device {device_name(processes.device)}, processes {processes.count} ({engine.name}), "
         f"precision {execution.precision}, attention {model.config._attn_implementation}, {', '.join(switches)}"
     )
-    warning = unused_gpu_warning(processes.device)
-    if warning:
-        log.warning(warning.removeprefix("Warning: "))
+    warn_of_unused_gpu(processes.device)
     return engine, phases, passthrough
 
 
@@ -183,7 +181,7 @@ def _build_model(startup: Startup, checkpoint: Checkpoint | None, trains: bool) 
     has_own_code = not spec.is_stock or spec.config.trust_remote_code  # it may not survive pickling, and must run
     if processes.count == 1 or not startup.strategy.shards_weights or has_own_code:
         return build()
-    weightless, origin = processes.on_main(lambda: (pickled_hollow(build()[0]), build()[1].origin))
+    weightless, origin = processes.on_main(lambda: (pickle_without_weights(build()[0]), build()[1].origin))
     if processes.is_main:
         return build()
     # Unpickling runs no __init__. The skeleton that the task has built has registered the class with transformers.

@@ -24,7 +24,7 @@ from pipeline.engines import fsdp
 from pipeline.launch.processes import Processes
 from pipeline.launch.ranks import Place
 from pipeline.model.scorer import Scorer, Scoring
-from pipeline.system.parameters import parameter_count, pickled_hollow
+from pipeline.system.parameters import parameter_count, pickle_without_weights
 from tests.pipeline.launch.real import FORKS
 
 pytestmark = pytest.mark.slow
@@ -54,7 +54,7 @@ def as_sent(name, **changes):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPES[name] | changes))
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # buffers come with their values
-    return pickled_hollow(model)
+    return pickle_without_weights(model)
 
 
 def placed(sent, optimizer):

@@ -21,7 +21,7 @@ PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "##a"]
 def corpus_of(folder, line):
     (folder / "text.txt").write_text("".join(f"{line} {'b ' * number}\n" for number in range(9)))
     tokenizer = tf.BertTokenizer(vocab={piece: number for number, piece in enumerate(PIECES)})
-    options = {"document": "line", "validation": 0, "block_size": 32}
+    options = {"document": "line", "validation": 0, "block_size": 32, "allow_lossy": True}
     return str(prepare(folder / "text.txt", tokenizer=tokenizer, out=folder / "corpus", **options).path)
 
 
