@@ -73,14 +73,14 @@ def band_keys(signatures: np.ndarray, threshold: float) -> np.ndarray:
     return keys.T
 
 
-def group_near_copies(texts: Sequence[str], threshold: float = THRESHOLD) -> np.ndarray:
-    """Return for each text the index of the first that a chain of near-copies links it to, which may be its own."""
+def group_near_copies(texts: Sequence[str], together: Sequence[tuple[int, int]] = ()) -> np.ndarray:
+    """Return for each text the index of the first that it is linked to, through near-copies and `together`."""
     found = signatures(texts)
-    links = []
-    for keys in band_keys(found, threshold):
+    links = [np.array(together, dtype=np.int64).reshape(-1, 2)]
+    for keys in band_keys(found, THRESHOLD):
         order = keys.argsort(kind="stable")
         pairs = np.column_stack([order[:-1], order[1:]])[np.diff(keys[order]) == 0]
-        links.append(pairs[are_similar(found[pairs[:, 0]], found[pairs[:, 1]], threshold)])
+        links.append(pairs[are_similar(found[pairs[:, 0]], found[pairs[:, 1]], THRESHOLD)])
     return first_linked(len(texts), np.concatenate(links))
 
 

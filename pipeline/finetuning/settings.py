@@ -18,6 +18,7 @@ DEFAULT_RATE = 5e-5
 TEXT_TO_TEXT_RATE = 3e-4
 # The other tasks go by the metric that their report leads with.
 DEFAULT_BEST_METRICS = {CLASSIFICATION: "eval/macro_f1", TEXT_TO_TEXT: "eval/loss"}
+TableFormat = Literal["comma-csv", "semicolon-csv", "pipe-csv", "quoted-tsv", "unquoted-tsv"]
 LABEL_KEYS = {"num_labels", "id2label", "label2id", "problem_type"}
 
 
@@ -45,7 +46,7 @@ class LabelledData:
     """text-to-text: longer targets are truncated. Default: data.max_length."""
     group_by_length: bool = True
     """Batch examples of similar length, which saves most of the padding."""
-    format: Literal["json", "csv", "tsv", "quoted-tsv", "unquoted-tsv", "parquet", "arrow", "conll"] | None = None
+    format: Literal["json", "csv", "tsv", "parquet", "arrow", "conll"] | TableFormat | None = None
     """Default: from each file's name or content."""
     encoding: str | None = None
     """Of text files that are neither UTF-8 nor UTF-16, such as cp1252."""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-import numpy as np
 import xxhash
 
 from data_prep.common.errors import UserError
@@ -112,23 +111,10 @@ def _with_near_copies_grouped(examples: list[Example]) -> list[Example]:
     """Join the groups that hold near-copies of one text, under the least of their keys."""
     by_text = all(example.is_grouped_by_text for example in examples)  # then a pair goes by that one of its texts
     members = sorted({(example.group_key, example.group if by_text else example.text) for example in examples})
-    signatures = minhash.signatures([text for _, text in members])
     firsts: dict[str, int] = {}
-    parents = [firsts.setdefault(key, number) for number, (key, _) in enumerate(members)]
-
-    def root(number: int) -> int:
-        while parents[number] != number:
-            parents[number] = parents[parents[number]]
-            number = parents[number]
-        return number
-
-    for keys in minhash.band_keys(signatures, minhash.THRESHOLD):
-        order = keys.argsort(kind="stable")
-        pairs = np.column_stack([order[:-1], order[1:]])[np.diff(keys[order]) == 0]
-        for pair in pairs[minhash.are_similar(signatures[pairs[:, 0]], signatures[pairs[:, 1]], minhash.THRESHOLD)]:
-            first, second = sorted(map(root, pair.tolist()))
-            parents[second] = first
-    return [replace(example, group=members[root(firsts[example.group_key])][0]) for example in examples]
+    same_group = [(firsts.setdefault(key, number), number) for number, (key, _) in enumerate(members)]
+    roots = minhash.group_near_copies([text for _, text in members], same_group)
+    return [replace(example, group=members[roots[firsts[example.group_key]]][0]) for example in examples]
 
 
 def _leaks(train: list[Example], sets: list[tuple[str, list[Example]]]) -> Iterator[Leak]:

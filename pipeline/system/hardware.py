@@ -75,17 +75,19 @@ def can_compute_in(precision: str, device: torch.device) -> bool:
     return precision != "bf16" or device.type == "cpu" or has_native_bf16(device)
 
 
-def choose_precision(asked: Precision | None, device: torch.device, overflows_fp16: bool) -> Precision:
-    if asked and not can_compute_in(asked, device):
+def choose_precision(
+    asked: Precision | None, device: torch.device, overflows_fp16: bool, described: tuple[str, bool] | None = None
+) -> Precision:
+    """Choose the number type. `described` is the name of a device that is not here, and whether it has bf16."""
+    name, has_bf16 = described or (device_name(device), has_native_bf16(device))
+    if asked == "bf16" and not has_bf16 and device.type != "cpu":
         raise UserError(
-            f"{device_name(device)} has no bf16. Set train.precision to fp16 or fp32; "
+            f"{name} has no bf16. Set train.precision to fp16 or fp32; "
             "for a run begun in bf16, in a branch (train.branch_from and a new out)."
         )
-    if asked:
-        return asked
-    if has_native_bf16(device):
-        return "bf16"
-    return "fp16" if device.type != "cpu" and not overflows_fp16 else "fp32"
+    if asked or has_bf16:
+        return asked or "bf16"
+    return "fp32" if device.type == "cpu" or overflows_fp16 else "fp16"
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:

@@ -15,6 +15,7 @@ from pipeline.model.fast.kernels import choose_kernels
 from pipeline.runs.saved_run import Choices, Json
 from pipeline.system.hardware import (
     choose_attention_kernel,
+    choose_precision,
     device_name,
     has_native_bf16,
     missing_compiler,
@@ -48,15 +49,8 @@ def settle_precision(task: Task, saved: Choices, processes: Processes) -> Precis
     is_mixed = len(set(processes.gather(has_bf16))) > 1
     if is_mixed and (asked is None or config.optim.name == "muon"):  # each process would choose its own number type
         raise UserError("Only some of these devices have bf16. Set train.precision=fp16 or fp32, and do not use Muon.")
-    if asked == "bf16" and not has_bf16 and device.type != "cpu":
-        name = processes.name if isinstance(processes, Machine) else device_name(device)
-        raise UserError(
-            f"{name} has no bf16. Set train.precision to fp16 or fp32; "
-            "for a run begun in bf16, in a branch (train.branch_from and a new out)."
-        )
-    if asked or has_bf16:
-        return asked or "bf16"
-    return "fp32" if device.type == "cpu" or task.model.family.overflows_fp16 else "fp16"
+    name = processes.name if isinstance(processes, Machine) else device_name(device)
+    return choose_precision(asked, device, task.model.family.overflows_fp16, (name, has_bf16))
 
 
 def settle_micro_batch(memory: Memory, saved: Choices) -> int:

@@ -21,6 +21,7 @@ from pipeline.experiments.sweeps import Sweep, config_in, digest, exit_if_failed
 from pipeline.finetuning.settings import FinetuneConfig, check
 from pipeline.launch.ranks import own_place
 from pipeline.runs.folder import RunFolder
+from pipeline.runs.locate import locate
 from pipeline.runs.settings import config_from_arguments
 from pipeline.system.notices import report
 
@@ -31,9 +32,11 @@ def main(arguments: Sequence[str]) -> None:
     from pipeline.experiments.compared_runs import drop_checkpoints, finished_run
     from pipeline.experiments.model_comparison import compare_models
     from pipeline.experiments.pages import save
+    from pipeline.finetuning.examples import fingerprint
     from pipeline.finetuning.model import KINDS, task_of
     from pipeline.finetuning.splits import load_splits
     from pipeline.model.architecture import load_architecture
+    from pipeline.training.task import Earlier
 
     configs = {model: [run for run in sweep.runs if run.model.name == model] for model in options.models}
     tasks = {model: task_of(own[0], load_architecture(own[0].model)) for model, own in configs.items()}
@@ -41,7 +44,19 @@ def main(arguments: Sequence[str]) -> None:
         found = ", ".join(f"{model}: {task}" for model, task in tasks.items())
         raise UserError(f"These models are for different tasks ({found}). Set --task=classification to compare them.")
     kind = KINDS[tasks[options.models[0]]]
-    splits = load_splits(sweep.runs[0], kind)
+    begun = [locate(run.folder).saved_run() for run in sweep.runs]
+    first = next(filter(None, begun), None)
+    splits = load_splits(sweep.runs[0], kind, Earlier(first, is_resumed=bool(first)))
+    # A run keeps the split that it began with, and one that begins now draws today's.
+    if (
+        first
+        and not all(begun)
+        and fingerprint(load_splits(sweep.runs[0], kind).validation) != fingerprint(splits.validation)
+    ):
+        raise UserError(
+            f"The runs in {sweep.folder} drew their validation split by an earlier rule, so new ones would not be "
+            "comparable. Compare only the models and seeds that have begun, or set a new out."
+        )
 
     exit_if_failed(train_sweep(sweep, after_run=drop_checkpoints))
     if own_place().rank > 0:

@@ -9,6 +9,7 @@ from data_prep import UserError, prepare, train_tokenizer
 from data_prep.common.durable import user_path, write_text
 from pipeline.cli.shared import command_parser, train_and_report
 from pipeline.config import PretrainConfig
+from pipeline.runs.folder import RUN_FILE
 from pipeline.runs.settings import config_for_run
 from pipeline.system.notices import report
 
@@ -49,7 +50,7 @@ def main(arguments: Sequence[str]) -> None:
 
     from transformers import pipeline
 
-    baseline = json.loads((out / "run" / "run.json").read_bytes())["facts"]["unigram_loss"]
+    baseline = json.loads((out / "run" / RUN_FILE).read_bytes())["facts"]["unigram_loss"]
     report(f"\nValidation loss {result.metrics['eval/loss']:.2f}; guessing by frequency alone gives {baseline:.2f}.\n")
     fill = pipeline("fill-mask", str(result.model), top_k=3)
     for example in EXAMPLES:

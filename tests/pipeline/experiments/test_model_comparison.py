@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from pipeline.experiments import model_comparison
 from pipeline.experiments.compared_runs import drop_checkpoints
 from pipeline.experiments.model_comparison import NO_DIFFERENCE, paired_differences
+from pipeline.finetuning import splits
 from pipeline.finetuning.class_scores import class_tables
 from pipeline.finetuning.example_scores import Scores, scores_path
 from pipeline.finetuning.settings import FinetuneConfig
@@ -172,6 +173,18 @@ def test_nothing_is_compared_if_a_run_has_diverged(compared, capsys):
     assert compare() == 2
     printed = capsys.readouterr()
     assert "since a-e6c632/seed-1 diverged" in printed.err and not printed.out
+
+
+@pytest.mark.slow
+def test_runs_that_drew_another_split_get_no_new_companions(compared, monkeypatch, capsys):
+    def load_splits(config, kind, earlier=None):
+        today = real(config, kind)
+        return replace(today, validation=today.validation[1:]) if earlier and earlier.run else today
+
+    real = splits.load_splits
+    monkeypatch.setattr(splits, "load_splits", load_splits)
+    shutil.rmtree("run/a-e6c632/seed-1")
+    assert compare() == 2 and "by an earlier rule" in capsys.readouterr().err
 
 
 @pytest.mark.slow
