@@ -107,6 +107,8 @@ def _with_limits_of(own: PreTrainedTokenizerBase, corpus: PreTrainedTokenizerBas
 @torch.no_grad()
 def grow_embeddings(model: PreTrainedModel, needed_rows: int, added: dict[int, list[int]]) -> None:
     """Give each added token the mean of the pieces that it replaces, in every table. Embeddings never shrink."""
+    if not hasattr(model.get_input_embeddings(), "weight"):
+        raise UserError(f"{model.config.model_type} has no table of token embeddings. Choose another model.")
     size = model.config.vocab_size
     if needed_rows <= size and not added:
         return

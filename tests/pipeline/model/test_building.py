@@ -105,6 +105,11 @@ def test_embeddings_never_shrink(tmp_path):
     assert built(tmp_path)[0].get_input_embeddings().num_embeddings == 1000
 
 
+def test_a_model_without_token_embeddings_is_refused():
+    with pytest.raises(UserError, match="perceiver has no table of token embeddings"):
+        built(type="perceiver", config={"d_latents": 32, "d_model": 32, "num_self_attends_per_block": 1})
+
+
 def test_a_missing_head_is_warned_of(tmp_path, base, capsys):
     shutil.copytree(base, tmp_path / "trunk")
     AutoModel.from_pretrained(base).save_pretrained(tmp_path / "trunk")

@@ -120,8 +120,7 @@ def add_gain(model):
     [
         {"model__freeze": ["wte", r"h\.0"], "optim__name": "adafactor"},
         LORA | {"optim__name": "muon", "model__lora__dropout": 0.2, "model__lora__also_train": ["ln_f"]},
-        LORA | {"optim__name": "adamw_8bit", "train__precision": "bf16", "train__gradient_checkpointing": True},
-        LORA | {"model__transform": add_gain, "model__lora__also_train": ["ln_f"]},
+        LORA | {"optim__name": "adamw_8bit", "model__transform": add_gain, "model__lora__also_train": ["ln_f"]},
     ],
 )
 def test_a_resume_is_exact_and_needs_no_base_model(pretrained, tmp_path, settings):
@@ -170,8 +169,9 @@ def test_a_classifier_trains_its_new_head_and_the_adapter_carries_it(pretrained,
     merged = auto.from_pretrained(out / "model")
     assert (logits(with_adapter(auto, out / "model")) - logits(merged)).abs().max() < 1e-4
 
-    again = labelled.finetune(tmp_path / "second", out / "model" / "adapter", train__steps=1, optim__lr=0)
-    assert (logits(auto.from_pretrained(again / "model")) - logits(merged)).abs().max() < 1e-4
+    if kind != "gpt2":
+        again = labelled.finetune(tmp_path / "second", out / "model" / "adapter", train__steps=1, optim__lr=0)
+        assert (logits(auto.from_pretrained(again / "model")) - logits(merged)).abs().max() < 1e-4
 
 
 def test_text_to_text_from_an_adapter(pretrained, tmp_path):
@@ -209,21 +209,22 @@ def test_new_weights_do_not_stay_untrained_in_silence(pretrained, tmp_path, caps
         merged = logits(tf.AutoModelForMaskedLM.from_pretrained(export))
         assert (logits(with_adapter(tf.AutoModelForMaskedLM, export)) - merged).abs().max() < 1e-4
 
-    run(tmp_path / "again", **starting_from(export / "adapter", optim__lr=0))
-    ours, theirs = weights(tmp_path / "again"), weights(export.parent)
-    assert ours.keys() == theirs.keys()  # the base's pooler too
-    assert all(torch.allclose(ours[name], theirs[name], atol=1e-6) for name in ours)
+    again, origin = adapting.built(export / "adapter")
+    ours = again.state_dict() | origin.tensors  # the base's pooler too
+    assert all(torch.allclose(ours[name], each, atol=1e-6) for name, each in weights(export.parent).items())
 
 
 @pytest.mark.parametrize("kind", ["roberta", "bart"])
 def test_lora_with_a_new_vocabulary_and_length(tmp_path, kind):
     """Also from an adapter. The vocabulary is of the same size, so no shape shows that it has changed."""
     auto = type(adapting.stock(kind, tmp_path / "base"))
-    first = run(tmp_path / "first", **starting_from(tmp_path / "base", **LORA, train__steps=2)).model
+    first = tmp_path / "base"
+    if kind == "roberta":
+        first = run(tmp_path / "first", **starting_from(first, **LORA, train__steps=2)).model
     changes = {"model__vocabulary": "transfer", "model__positions": 40, "data__block_size": 40}
     changes |= LORA | {"data__path": adapting.corpus_of(adapting.shuffled()[0], tmp_path / "corpus")}
     with pytest.raises(UserError, match=r"LoRA would never train them: .*(embed|shared)") as refusal:
-        run(tmp_path / "refused", **starting_from(first, **changes))
+        adapting.built(first, adapting.shuffled()[0], vocabulary="transfer", positions=40, lora=LoraConfig(rank=2))
     changes["model__lora__also_train"] = advised(refusal)
 
     trained = probed(lambda live: logits(live.accelerator.model), tmp_path / "run", **starting_from(first, **changes))

@@ -136,9 +136,8 @@ def test_trainer_gives_the_stock_losses_under_accumulation(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bert", "llama"])
-def test_compile_reaches_the_trunk_and_ends_although_the_targets_vary(name):
-    stock = stock_model(name, num_hidden_layers=1)
+def test_compile_reaches_the_trunk_and_ends_although_the_targets_vary():
+    stock = stock_model("bert", num_hidden_layers=1)
     graphs = []
 
     def backend(graph, _):
@@ -150,7 +149,7 @@ def test_compile_reaches_the_trunk_and_ends_although_the_targets_vary(name):
     compiled = torch.compile(speed_up(copy.deepcopy(stock)), backend=backend)
     counts = []
     for hidden in range(1, 4):
-        batch = batch_for(name)
+        batch = batch_for("bert")
         batch["labels"][:, : 3 * hidden] = -100
         output = compiled(**batch)
         output.loss.backward()

@@ -1,5 +1,6 @@
 """Weights in, weights out: the export is the input model with new weights."""
 
+import copy
 import json
 import shutil
 
@@ -15,6 +16,7 @@ from pipeline.config.families import CAUSAL, CLASSIFIER
 from pipeline.model.architecture import load_architecture
 from pipeline.model.build import ModelSpec, build_model
 from pipeline.runs.card import model_card
+from pipeline.runs.checkpoint import checkpoints_in
 from tests.helpers import CORPUS, DECODER, ENCODER, MODELS, StopAt, column, command, run, weights
 from tests.pipeline.model.adapting import TOKENIZER, built, logits, stock
 
@@ -54,10 +56,10 @@ def unchanged(model):
     return model
 
 
-def corpus_with(folder, own):
+def corpus_with(folder, own, **options):
     folder.mkdir()
     (folder / "notes.txt").write_text("\n\n".join(f"Note {number}: heparin was given." for number in range(60)))
-    return str(prepare(folder / "notes.txt", tokenizer=own, out=folder / "corpus", validation=0).path)
+    return str(prepare(folder / "notes.txt", tokenizer=own, out=folder / "corpus", validation=0, **options).path)
 
 
 @pytest.mark.slow
@@ -222,7 +224,9 @@ def test_a_pure_python_tokenizer_gives_its_own_ids_from_the_export(tmp_path):
     (start / "vocab.txt").write_text("".join(f"{piece} 1\n" for piece in pieces))
     (start / "bpe.codes").write_text("w a 2\nwa s</w> 1\n")
     (start / "tokenizer_config.json").write_text('{"tokenizer_class": "BertweetTokenizer"}')
-    export = continued(tmp_path / "run", start, data__path=corpus_with(tmp_path / "text", start)).model
+    export = continued(
+        tmp_path / "run", start, data__path=corpus_with(tmp_path / "text", start, allow_lossy=True)
+    ).model
     assert tf.AutoTokenizer.from_pretrained(export).tokenize("was wat") == ["was", "wa@@", "t"]
 
 
@@ -264,10 +268,11 @@ def test_overrides_by_layer_type_and_in_quotes():
     assert [getattr(config, key) for key in quoted] == [0.3, 0.1, 24, {0: "007"}]
 
 
-def test_the_card_names_a_local_base_and_keeps_quotes_but_no_internal_keys():
-    settings = {"model.name": "/home/me/runs/first/model", "model.classes": ['"q"', "é"], "data.order": 1}
-    record = {"settings": settings, "model_fingerprint": "0", "choices": {"layout": [8], "precision": "bf16"}}
-    text = model_card({"step": 3, "family": "classification", "record": record})
+def test_the_card_names_a_local_base_and_keeps_quotes_but_no_internal_keys(alone):
+    state = copy.deepcopy(checkpoints_in(alone())[-1].state)
+    state.run.settings |= {"model.name": "/home/me/runs/first/model", "model.classes": ['"q"', "é"], "data.order": 1}
+    state.run.choices.precision = "bf16"
+    text = model_card(state)
     assert "Trained from the local model of `first`" in text and "/home" not in text
     assert '| `model.classes` | `"q", é` |' in text and "| `train.precision` | `bf16` |" in text
     assert "data.order" not in text and "layout" not in text
