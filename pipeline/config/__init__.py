@@ -73,7 +73,7 @@ class ModelConfig:
     """The model to continue or create."""
 
     name: str | None = path()
-    """Hub id or folder of a model to continue."""
+    """Hub id, as NAME or NAME@REVISION, or folder of a model to continue."""
     type: str | None = None
     """A transformers model_type, for a new model."""
     from_scratch: bool = False

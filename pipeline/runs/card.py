@@ -33,8 +33,8 @@ def model_card(state: CheckpointState, averaged: Sequence[int] = ()) -> str:
     header: dict[str, Any] = {"library_name": "transformers", "tags": ["blocktrain"]} | origin.get("metadata", {})
     header["pipeline_tag"] = FAMILIES[state.family].hub_pipeline
     base = None if settings.get("model.from_scratch") else settings.get("model.name")
-    if base and not run.model_fingerprint and HUB_ID.fullmatch(base):
-        header["base_model"] = base
+    if base and not run.model_fingerprint and HUB_ID.fullmatch(base.partition("@")[0]):
+        header["base_model"] = base.partition("@")[0]
         start = f"from {_code(base)}"
     elif base:
         start = f"from {_local_model(PurePath(base))}"

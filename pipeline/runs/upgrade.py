@@ -103,6 +103,8 @@ def _from_version_1(stored: Json, run_folder: Path) -> Json:
             stored["origin"] = {}
             stored["loop"] = {}
 
+    if "guard" in stored:
+        stored["origin"]["legacy_rules"] = True  # see ModelSpec.has_legacy_rules
     settings.pop("data.masks", None)
     if is_finetuning:
         settings["data.version"] = 1

@@ -17,7 +17,6 @@ from transformers import (
 from transformers.dynamic_module_utils import custom_object_save
 
 from data_prep.common.errors import UserError
-from data_prep.common.notices import log
 from data_prep.tokenizing.loading import save_tokenizer
 from pipeline.batch import Tensors
 from pipeline.model.adapting.vocabulary import source_of
@@ -58,6 +57,7 @@ def exportable_model(task: Task, checkpoint: Checkpoint | None, trains: bool) ->
         reader = TensorReader(checkpoint.tensor_files)
         architecture = base_architecture(checkpoint.path, spec.config)
         spec = replace(spec, architecture=architecture, generation=saved_generation(checkpoint.path))
+        spec = replace(spec, has_legacy_rules=checkpoint.state.origin.get("legacy_rules", False))
         model, _ = build_model(spec, reader.weights())
         return model, Passthrough(checkpoint.constant_files(), reader.weights(CARRIED), checkpoint.state.origin)
 
@@ -103,12 +103,11 @@ def _save_beside_config(tokenizer: PreTrainedTokenizerBase, architecture: PreTra
     except UserError:
         # For a few types, such as qwen2, AutoTokenizer imposes its own class whatever the tokenizer's files say.
         (folder / "config.json").unlink()
-        save_tokenizer(tokenizer, folder)
-        architecture.save_pretrained(folder)
-        log.warning(
-            f"beside a {architecture.model_type} config, AutoTokenizer gives other ids than this tokenizer. "
-            f"Load the export's with {type(tokenizer).__name__}.from_pretrained, or choose another model type."
-        )
+        save_tokenizer(tokenizer, folder)  # a fault of the tokenizer's own comes first
+        raise UserError(
+            f"Beside a {architecture.model_type} config, AutoTokenizer would give other ids than the corpus's "
+            "tokenizer. Make one with `prep tokenizer --like` a published model of that type, or choose another type."
+        ) from None
 
 
 def _is_remote_code(kind: type) -> bool:
