@@ -26,8 +26,8 @@ from pipeline.system.signals import Stop
 from pipeline.tasks import make_task
 from pipeline.training.announcement import forecast
 from pipeline.training.assemble import assemble
-from pipeline.training.memory import Machine, weightless_model
 from pipeline.training.resuming import changed_settings, new_run, resumed_run, starting_point
+from pipeline.training.settling.memory import Machine, weightless_model
 from pipeline.training.startup import Startup, start_up
 from pipeline.training.stepper import Stepper
 from pipeline.training.task import Phase

@@ -20,9 +20,9 @@ from pipeline.runs.saved_run import Choices, Json, SavedRun
 from pipeline.system.hardware import has_native_bf16
 from pipeline.system.parameters import parameter_count
 from pipeline.training.announcement import phase_summaries
-from pipeline.training.memory import Machine, Memory, trained_count, weightless_model
 from pipeline.training.phases import schedule_phases, source_of
-from pipeline.training.settle import settle_micro_batch, settle_precision
+from pipeline.training.settling.memory import Machine, Memory, trained_count, weightless_model
+from pipeline.training.settling.settle import settle_micro_batch, settle_precision
 from pipeline.training.startup import Startup
 from pipeline.training.task import Phase, Task
 

@@ -19,7 +19,7 @@ from pipeline.model.loading.adapter_folder import is_adapter
 from pipeline.model.loading.adapter_loading import load_adapted
 from pipeline.model.loading.pretrained import listed, load_pretrained
 from pipeline.runs.checkpoint import UNTRANSFORMED_CONFIG
-from pipeline.runs.export import export, load_export
+from pipeline.runs.exporting.export import export, load_export
 from pipeline.runs.locate import locate
 from pipeline.system.hardware import device_name, tune
 from pipeline.system.notices import quieten_libraries

@@ -13,7 +13,7 @@ from data_prep.common import durable
 from data_prep.common.errors import UserError
 from data_prep.common.version import VERSION
 from pipeline.runs.checkpoint import Checkpoint, checkpoints_in, newest_usable
-from pipeline.runs.export_folder import missing_from_export
+from pipeline.runs.exporting.export_folder import missing_from_export
 from pipeline.runs.lease import LEASE_PREFIX, Lease, is_leased
 from pipeline.runs.saved_run import Json, RunStatus, SavedRun
 

@@ -10,7 +10,7 @@ from pipeline.monitor.diagnosis import repetition
 from pipeline.optim.schedule import STABLE_THEN_DECAYING
 from pipeline.runs.saved_run import Json, SavedRun
 from pipeline.training.phases import schedule_phases, source_of
-from pipeline.training.settle import settle_goal
+from pipeline.training.settling.settle import settle_goal
 from pipeline.training.task import Phase, Task
 
 FEW_STEPS = 10

@@ -30,11 +30,11 @@ from pipeline.system.parameters import parameter_count, pickle_without_weights
 from pipeline.system.signals import signals_blocked
 from pipeline.training.exportable import Passthrough, exportable_model
 from pipeline.training.longer_branch import lengthen_as_asked
-from pipeline.training.memory import explaining_memory
 from pipeline.training.phases import schedule_phases, source_of
 from pipeline.training.phasing import layout_of
 from pipeline.training.saver import Saver
-from pipeline.training.settle import choices_to_save, settle_execution, settle_goal
+from pipeline.training.settling.memory import explaining_memory
+from pipeline.training.settling.settle import choices_to_save, settle_execution, settle_goal
 from pipeline.training.startup import Startup
 from pipeline.training.task import Phase, Task
 

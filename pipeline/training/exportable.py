@@ -29,9 +29,9 @@ from pipeline.model.build import ModelSpec, build_model
 from pipeline.model.fast.kernels import replaced
 from pipeline.model.loading.adapter_folder import lineage
 from pipeline.model.loading.pretrained import Origin, card_metadata, companion_files
-from pipeline.runs.adapter import describe_adapter
 from pipeline.runs.checkpoint import COMPANIONS, UNTRANSFORMED_CONFIG, Checkpoint
-from pipeline.runs.export import base_architecture, exported_model, restricted_as, saved_generation
+from pipeline.runs.exporting.adapter import describe_adapter
+from pipeline.runs.exporting.export import base_architecture, exported_model, restricted_as, saved_generation
 from pipeline.runs.tensors import CARRIED, TensorReader
 from pipeline.system.parameters import stock_name
 from pipeline.training.task import Task

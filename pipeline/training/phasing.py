@@ -13,7 +13,7 @@ from pipeline.data.batches import Layout
 from pipeline.data.hashing import mix
 from pipeline.engines import Engine
 from pipeline.system.hardware import choose_attention_kernel
-from pipeline.training.memory import explaining_memory
+from pipeline.training.settling.memory import explaining_memory
 from pipeline.training.task import Phase
 
 

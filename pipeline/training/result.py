@@ -35,6 +35,6 @@ class Result:
         """The exported model, in evaluation mode: stock, unless the run had a model object or model.transform."""
         if not self.model:
             raise UserError(f"{self._out} is not finished. Run it again, or use `pretrain export {self._out}`.")
-        from pipeline.runs.export import load_export
+        from pipeline.runs.exporting.export import load_export
 
         return load_export(self.model, self._family, self._model_config)

@@ -13,7 +13,7 @@ from pipeline.config.loader import as_tree, flat_settings, is_within
 from pipeline.data.order import Segment, begun_before
 from pipeline.optim.schedule import Schedule, absolute
 from pipeline.runs.checkpoint import Checkpoint
-from pipeline.runs.export import base_architecture
+from pipeline.runs.exporting.export import base_architecture
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.locate import locate
 from pipeline.runs.saved_run import Json, Parent, SavedRun

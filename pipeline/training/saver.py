@@ -23,7 +23,7 @@ from pipeline.runs.checkpoint import (
     checkpoints_in,
     manifest_for,
 )
-from pipeline.runs.export import write_files
+from pipeline.runs.exporting.export import write_files
 from pipeline.runs.folder import RunFolder
 from pipeline.runs.owned import describe_file
 from pipeline.runs.saved_run import CheckpointState

@@ -12,11 +12,11 @@ from pipeline.launch.processes import Processes, check_same_data
 from pipeline.model.adapting.partial_training import check_restrictions
 from pipeline.model.build import model_fingerprint
 from pipeline.monitor.trackers import check_installed
-from pipeline.runs.export import base_architecture
+from pipeline.runs.exporting.export import base_architecture
 from pipeline.runs.saved_run import SavedRun
 from pipeline.runs.settings import check_same_command, earlier_run
 from pipeline.system.notices import quieten_libraries
-from pipeline.training.settle import settle_strategy
+from pipeline.training.settling.settle import settle_strategy
 from pipeline.training.task import Earlier, MakeTask, Task
 
 

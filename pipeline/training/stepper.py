@@ -24,9 +24,9 @@ from pipeline.monitor.monitor import Outcome
 from pipeline.runs.saved_run import Json
 from pipeline.system.signals import Stop
 from pipeline.training.assemble import Parts
-from pipeline.training.memory import explaining_memory
 from pipeline.training.phases import phase_at
 from pipeline.training.phasing import enter_phase, layout_of, micro_batches
+from pipeline.training.settling.memory import explaining_memory
 
 
 class Votes(NamedTuple):

@@ -9,7 +9,7 @@ from data_prep.common.errors import UserError
 from data_prep.common.notices import log
 from pipeline.cli.shared import command_parser
 from pipeline.runs.checkpoint import checkpoints_to_average
-from pipeline.runs.export_folder import exported_files, updating_export
+from pipeline.runs.exporting.export_folder import exported_files, updating_export
 from pipeline.runs.locate import locate
 from pipeline.system.notices import quieten_libraries, report
 
@@ -52,9 +52,9 @@ def main(arguments: Sequence[str]) -> None:
     out = options.out or run / "exports" / f"{name}-{options.dtype}"
     if earlier:
         log.info(f"Averaging steps {', '.join(str(each.step) for each in earlier)} and {checkpoint.step}.")
-    from pipeline.runs.adapter import ADAPTER, has_local_base
-    from pipeline.runs.export import export
-    from pipeline.runs.hub import open_repository, push
+    from pipeline.runs.exporting.adapter import ADAPTER, has_local_base
+    from pipeline.runs.exporting.export import export
+    from pipeline.runs.exporting.hub import open_repository, push
 
     quieten_libraries()
     repository = open_repository(options.push, options.public) if options.push else None

@@ -9,8 +9,8 @@ import pytest
 from data_prep.common.errors import UserError
 from pipeline.config.settled import Execution, Speedups
 from pipeline.engines.deepspeed_settings import engine_settings
-from pipeline.training import memory
-from pipeline.training.settle import settle_strategy
+from pipeline.training.settling import memory
+from pipeline.training.settling.settle import settle_strategy
 from tests.helpers import SHAPE, load, run, tiny
 from tests.pipeline.engines.cases import FSDP, zero
 

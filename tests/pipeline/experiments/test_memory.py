@@ -11,8 +11,8 @@ from pipeline.model.build import build_model
 from pipeline.model.scorer import Scorer
 from pipeline.pretraining.task import pretraining_task
 from pipeline.runs.saved_run import Choices
-from pipeline.training.memory import Machine, Memory, kept_by, weightless_model
-from pipeline.training.settle import settle_precision
+from pipeline.training.settling.memory import Machine, Memory, kept_by, weightless_model
+from pipeline.training.settling.settle import settle_precision
 from tests.helpers import assembled, command, flags, load, tiny
 
 REMEDIES = r"(?s)1\. gradient checkpointing.*2\. 8-bit Adam.*3\. sharding"
@@ -30,7 +30,7 @@ def memory_of(task, processes, precision="fp32", speedups=Speedups(True), strate
 
 
 def test_when_nothing_fits_by_the_estimate_the_remedies_come_in_order(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.training.memory.free_memory", lambda device: 1000)
+    monkeypatch.setattr("pipeline.training.settling.memory.free_memory", lambda device: 1000)
     with pytest.raises(UserError, match=REMEDIES + ".*estimate"):
         assembled(tiny(tmp_path))
     assert command("eval", *flags(tiny(tmp_path / "run"))) == 0

@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import ModelCard
 
 from data_prep import open_corpus
-from pipeline.runs.card import model_card
+from pipeline.runs.exporting.card import model_card
 from pipeline.runs.locate import locate
 from tests.helpers import CORPUS, command, run
 

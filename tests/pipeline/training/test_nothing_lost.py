@@ -12,7 +12,7 @@ from data_prep import UserError
 from pipeline.cli import finetune
 from pipeline.cli.pretrain.status import status_of
 from pipeline.runs.checkpoint import checkpoints_in
-from pipeline.runs.export_folder import UNLISTED_CARD
+from pipeline.runs.exporting.export_folder import UNLISTED_CARD
 from pipeline.runs.lease import Lease
 from tests.helpers import CORPUS, MODELS, command, files, flags, run, same_weights, tiny
 from tests.pipeline.finetuning import labelled
@@ -207,7 +207,7 @@ def test_lack_of_memory_is_no_mistake_in_the_input(tmp_path, capsys, key):
 
 
 def test_a_model_that_cannot_fit_is_no_mistake_either(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("pipeline.training.memory.free_memory", lambda device: 1000)
+    monkeypatch.setattr("pipeline.training.settling.memory.free_memory", lambda device: 1000)
     assert command(*flags(tiny(tmp_path))) == 1 and "Not even one block" in capsys.readouterr().err
 
 

@@ -5,7 +5,7 @@ import torch
 
 from pipeline.config import OptimConfig
 from pipeline.launch.processes import Processes
-from pipeline.training.memory import Memory
+from pipeline.training.settling.memory import Memory
 
 
 @pytest.mark.parametrize("room", [1, 8, 64])

@@ -20,7 +20,7 @@ from pipeline.model.fast.self_check import DIFFERS, SelfCheck
 from pipeline.model.scorer import Scorer, Scoring
 from pipeline.pretraining.task import pretraining_task
 from pipeline.system.hardware import choose_attention_kernel
-from pipeline.training.memory import Memory
+from pipeline.training.settling.memory import Memory
 from tests.helpers import MODELS, column, load, run, tiny
 
 CPU = torch.device("cpu")
@@ -230,8 +230,8 @@ def test_a_run_takes_flex_only_where_it_is_checked_and_stores_nothing_of_it(
     assert "attention sdpa," in trained("cpu")
     assert not kernel_calls
 
-    monkeypatch.setattr("pipeline.training.speedups.NO_FLEX_BACKWARD", set())
-    monkeypatch.setattr("pipeline.training.speedups.missing_compiler", lambda _: None)
+    monkeypatch.setattr("pipeline.training.settling.speedups.NO_FLEX_BACKWARD", set())
+    monkeypatch.setattr("pipeline.training.settling.speedups.missing_compiler", lambda _: None)
     said = trained("failed")
     assert "attention sdpa," in said
     assert "dense mask, since flex attention is off" in said

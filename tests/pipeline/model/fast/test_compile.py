@@ -72,7 +72,7 @@ def test_a_resume_repeats_the_check_of_compile_only_if_its_conditions_have_chang
         return any(checks)
 
     assert [checks_compile(1), checks_compile(2), checks_compile(3, train__fast_head=False)] == [True, False, True]
-    monkeypatch.setattr("pipeline.training.speedups.versions", lambda: {"torch": "newer"})
+    monkeypatch.setattr("pipeline.training.settling.speedups.versions", lambda: {"torch": "newer"})
     assert checks_compile(4, train__fast_head=False)
     assert checks_compile(5, train__fast_head=False, model__attention="eager")
 

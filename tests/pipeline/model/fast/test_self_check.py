@@ -76,7 +76,7 @@ def test_compile_auto_skips_short_runs_and_a_missing_compiler_is_named(tmp_path,
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(UserError, match=r"no C\+\+ compiler"):
         run(tmp_path / "asked", train__compile=True)
-    monkeypatch.setattr("pipeline.training.speedups.COMPILE_REPAYS_AFTER_S", 0)
+    monkeypatch.setattr("pipeline.training.settling.speedups.COMPILE_REPAYS_AFTER_S", 0)
     assert run(tmp_path / "long", train__compile="auto", **ONE_STEP).finished
     assert "train.compile is off: no C++ compiler" in capsys.readouterr().err
 

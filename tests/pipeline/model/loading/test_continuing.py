@@ -15,8 +15,8 @@ from pipeline.config import GivenModel, ModelConfig
 from pipeline.config.families import CAUSAL, CLASSIFIER
 from pipeline.model.architecture import load_architecture
 from pipeline.model.build import ModelSpec, build_model
-from pipeline.runs.card import model_card
 from pipeline.runs.checkpoint import checkpoints_in
+from pipeline.runs.exporting.card import model_card
 from tests.helpers import CORPUS, DECODER, ENCODER, MODELS, StopAt, column, command, run, weights
 from tests.pipeline.model.adapting import TOKENIZER, built, logits, stock
 

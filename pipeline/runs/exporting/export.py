@@ -27,10 +27,10 @@ from pipeline.model.adapting.vocabulary import has_own_head
 from pipeline.model.architecture import auto_class, explained, key_that_loads_code, load_architecture
 from pipeline.model.build import ModelSpec, build_model, stock_model
 from pipeline.model.fast.kernels import without_hub_kernels
-from pipeline.runs.adapter import ADAPTER, write_adapter
-from pipeline.runs.card import model_card
 from pipeline.runs.checkpoint import COMPANIONS, GENERATION_CONFIG, UNTRANSFORMED_CONFIG, Checkpoint
-from pipeline.runs.weights import ExportedWeights
+from pipeline.runs.exporting.adapter import ADAPTER, write_adapter
+from pipeline.runs.exporting.card import model_card
+from pipeline.runs.exporting.weights import ExportedWeights
 from pipeline.system.hardware import DTYPES
 from pipeline.system.parameters import shared_weights
 

@@ -22,8 +22,8 @@ from pipeline.system.hardware import (
     reset_peak_memory,
     total_memory,
 )
-from pipeline.training.memory import Machine, Memory
-from pipeline.training.speedups import checked_conditions, first_reason, settle_flex, settle_speedups
+from pipeline.training.settling.memory import Machine, Memory
+from pipeline.training.settling.speedups import checked_conditions, first_reason, settle_flex, settle_speedups
 from pipeline.training.task import Phase, Task
 
 
