@@ -1,4 +1,4 @@
-"""Token ids in `.bin` files: Megatron's, with its `.idx`; llm.c's, with a header; and nanoGPT's, with neither."""
+"""Token ids in binary files: Megatron's, with its `.idx`; llm.c's and numpy's, with a header; and nanoGPT's."""
 
 import re
 import struct
@@ -101,9 +101,13 @@ def _indexed(file: BinaryIO, path: Path, index: Path, advance: Advance) -> Itera
 
 def _flat(file: BinaryIO, path: Path, options: ReadOptions, advance: Advance) -> Iterator[np.ndarray]:
     """Yield the ids between end-of-text tokens, which some writers put after each document and others before."""
-    if _OTHER_FORMAT.match(_head(path)):
+    head = _head(path)
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        dtype = _skip_numpy_header(file, path)
+    elif _OTHER_FORMAT.match(head):
         raise UserError(f"{path} begins with another format's header. Save only its ids, as numpy's tofile does.")
-    dtype = _skip_header(file, path) or _width(file, path, options)
+    else:
+        dtype = _skip_header(file, path) or _width(file, path, options)
     if (path.stat().st_size - file.tell()) % dtype.itemsize:
         raise UserError(f"{path} is cut off, or does not hold {dtype.name} token ids. Copy or write it again.")
     rest = np.empty(0, dtype)
@@ -130,6 +134,20 @@ def _flat(file: BinaryIO, path: Path, options: ReadOptions, advance: Advance) ->
             start = stop + 1
     if len(rest):
         yield rest
+
+
+def _skip_numpy_header(file: BinaryIO, path: Path) -> np.dtype:
+    """Return the type of a .npy file's array, whatever --format says."""
+    try:
+        array = np.load(path, mmap_mode="r")
+    except ValueError:
+        raise UserError(f"{path} is cut off, or does not hold an array of numbers. Copy or write it again.") from None
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise UserError(
+            f"{path} holds {array.dtype} of shape {array.shape}. Save the token ids as one row of integers."
+        )
+    file.seek(array.offset)
+    return array.dtype
 
 
 def _skip_header(file: BinaryIO, path: Path) -> np.dtype | None:

@@ -14,7 +14,8 @@ from data_prep.common.errors import UserError, brief
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
-MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
+ROUTER_CONFIG = "router_config.json"
+MODULE_FILES = ("config.json", ROUTER_CONFIG, "model.safetensors", "pytorch_model.bin")
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -69,10 +70,28 @@ def sentence_files(name: str) -> dict[str, Path]:
         folders = [PurePosixPath(module["path"]) for module in json.loads(modules.read_bytes())]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read modules.json of '{name}': {brief(error)}") from error
-    inside = [folder for folder in folders if folder.parts and not folder.is_absolute() and ".." not in folder.parts]
+    inside = [folder for folder in folders if _is_inside(folder)]
+    inside += [folder / route for folder in inside for route in _routes(name, folder) if _is_inside(route)]
     paths = [*SENTENCE_FILES, *(str(folder / file) for folder in inside for file in MODULE_FILES)]
     found = {path: fetch(name, path) for path in paths}
     return {path: file for path, file in found.items() if file}
+
+
+def _is_inside(folder: PurePosixPath) -> bool:
+    return bool(folder.parts) and not folder.is_absolute() and ".." not in folder.parts
+
+
+def _routes(name: str, folder: PurePosixPath) -> list[PurePosixPath]:
+    """List the subfolders of a Router module, which has a module of its own in each."""
+    config = fetch(name, str(folder / ROUTER_CONFIG))
+    if not config:
+        return []
+    if Path(name).is_dir():
+        return [PurePosixPath(each.name) for each in sorted(config.parent.iterdir()) if each.is_dir()]
+    try:  # the Hub's cache cannot be listed
+        return [PurePosixPath(route) for route in json.loads(config.read_bytes())["types"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read {folder / ROUTER_CONFIG} of '{name}': {brief(error)}") from error
 
 
 @cache

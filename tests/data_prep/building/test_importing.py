@@ -137,8 +137,10 @@ def test_another_formats_header_is_never_taken_for_ids(imported, tokenizer, plai
     data = write_flat(Path("a.bin"), plain, tokenizer.eos_token_id).read_bytes()
     np.save("a.npy", np.frombuffer(data, "<u2").astype("<i4"))
     Path("lit.bin").write_bytes(b"LITPKDS" + struct.pack("<QBQ", 1, 8, len(data) // 2) + data)
-    for name in ("a.npy", "lit.bin"):
-        with pytest.raises(UserError, match="another format's header"):
+    assert imported("a.npy", format="uint16") == plain
+    np.save("rows.npy", np.ones((2, 40), int))
+    for name, message in {"lit.bin": "another format's header", "rows.npy": "as one row of integers"}.items():
+        with pytest.raises(UserError, match=message):
             imported(name, format="uint16")
 
 

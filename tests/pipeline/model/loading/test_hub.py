@@ -99,6 +99,15 @@ def test_a_hub_that_fails_is_named_and_is_not_a_missing_file(hub, file, status, 
         load(NAME)
 
 
+def test_a_routers_own_modules_are_carried(hub):
+    (hub.main / "modules.json").write_text('[{"path": ""}, {"path": "1_Router"}]')
+    (hub.main / "1_Router" / "query_0_Dense").mkdir(parents=True)
+    (hub.main / "1_Router" / "query_0_Dense" / "config.json").write_text("{}")
+    (hub.main / "1_Router" / "router_config.json").write_text('{"types": {"query_0_Dense": "Dense", "../..": "x"}}')
+    expected = {"modules.json", "1_Router/router_config.json", "1_Router/query_0_Dense/config.json"}
+    assert companion_files(NAME).keys() == companion_files(str(hub.main)).keys() == expected
+
+
 def test_a_mirrors_bare_404_is_a_missing_file(hub):
     hub.failing["README.md"] = 404
     assert card_metadata(NAME) == {}
