@@ -144,7 +144,7 @@ def _skip_numpy_header(file: BinaryIO, path: Path) -> np.dtype:
         raise UserError(f"{path} is cut off, or does not hold an array of numbers. Copy or write it again.") from None
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise UserError(
-            f"{path} holds {array.dtype} of shape {array.shape}. Save the token ids as one row of integers."
+            f"{path} holds {array.dtype} of shape {array.shape}. Save the ids as one row of integers."
         )
     file.seek(array.offset)
     return array.dtype
