@@ -143,9 +143,7 @@ def _skip_numpy_header(file: BinaryIO, path: Path) -> np.dtype:
     except ValueError:
         raise UserError(f"{path} is cut off, or does not hold an array of numbers. Copy or write it again.") from None
     if array.ndim != 1 or array.dtype.kind not in "iu":
-        raise UserError(
-            f"{path} holds {array.dtype} of shape {array.shape}. Save the ids as one row of integers."
-        )
+        raise UserError(f"{path} holds {array.dtype} of shape {array.shape}. Save the ids as one row of integers.")
     file.seek(array.offset)
     return array.dtype
 

@@ -22,7 +22,7 @@ class DivergedError(UserError):
     """The run cannot go on from its present weights."""
 
 
-def _is_far_above(loss: float, usual: float, noise: float = 0.0) -> bool:
+def is_far_above(loss: float, usual: float, noise: float = 0.0) -> bool:
     return not math.isfinite(loss) or loss > usual + max(RISE_SHARE * abs(usual), RISE_NATS) + noise
 
 
@@ -108,14 +108,14 @@ class Guard:
         Hard batches raise the training loss, and overfitting the evaluation's, so the two must agree.
         """
         state = self.state
-        has_crept_up = not is_noisy and state.first_loss is not None and _is_far_above(loss, state.first_loss)
+        has_crept_up = not is_noisy and state.first_loss is not None and is_far_above(loss, state.first_loss)
         if evaluation is None:
             ends_diverged = self.has_diverged or (state.bad_losses > 0 and not math.isfinite(loss))
-        elif state.lowest_evaluation is not None and _is_far_above(evaluation, state.lowest_evaluation):
+        elif state.lowest_evaluation is not None and is_far_above(evaluation, state.lowest_evaluation):
             ends_diverged = self.has_diverged or has_crept_up or (state.bad_losses > 0 and not is_noisy)
         else:  # it may have learnt and collapsed between two evaluations
             is_judgeable = not is_noisy and (self.knows_usual_loss or state.lowest_evaluation is None)
-            ends_diverged = self.has_diverged and is_judgeable and _is_far_above(evaluation, state.lowest_loss or 0.0)
+            ends_diverged = self.has_diverged and is_judgeable and is_far_above(evaluation, state.lowest_loss or 0.0)
         if not ends_diverged:
             return
         if not state.bad_losses:  # it rose too slowly for the steps to tell which are sound
@@ -143,7 +143,7 @@ class Guard:
             return
         state = self.state
         lowest = loss if state.lowest_loss is None else state.lowest_loss
-        if _is_far_above(loss, lowest, NOISE_NATS / math.sqrt(targets)):
+        if is_far_above(loss, lowest, NOISE_NATS / math.sqrt(targets)):
             state.bad_losses += 1
             return
         if state.first_loss is None:
