@@ -34,7 +34,7 @@ MODELS = {
     "gemma2": DECODER | {"head_dim": 16, "final_logit_softcapping": 0.5, "sliding_window": 6},
     "granite": DECODER | {"logits_scaling": 4.0},
     "mixtral": DECODER | {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
-    "t5": SHAPE | {"d_kv": 16, "d_ff": 64, "dropout_rate": 0.0, "num_decoder_layers": 2},
+    "t5": SHAPE | {"d_kv": 16, "d_ff": 64, "dropout_rate": 0.0},
 }
 
 

@@ -52,6 +52,13 @@ def test_a_half_done_run_ends_as_its_release_ends_it(lab, name):
     assert_ends_as_released(name)
 
 
+def test_a_checkpoint_of_format_2_resumes(lab):
+    shutil.copytree(CORPUS.with_name("checkpoint-v2"), "run")
+    _, *words = ENDINGS["older-preset"]["command"]
+    assert command(*words, "--out=run") == 0 and status("run")["starts"] == [0, 3]
+    assert column("run") == pytest.approx([6.25657, 6.24558, 6.15095, 6.0573, 5.94688, 5.84686], rel=2e-4)
+
+
 def test_it_keeps_its_defaults_when_ours_change(lab, monkeypatch):
     """And so does a run of today."""
     assert not pretrain(tiny("new"), hooks=[StopAt(2)]).finished
