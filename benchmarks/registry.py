@@ -127,13 +127,14 @@ def stock_loss(model, objective, rows, trains=False):
 
 def verdict(objective, model, out, start=None):
     """`start` is the stock model that is continued."""
+    rate = 1e-3 if model.get("type") == "rembert" else 1e-2  # its wide head diverges at the higher one
     config = {
         "out": str(out),
         "model": model,
         "objective": {"name": objective},
         "data": {"path": str(CORPUS), "block_size": BLOCK},
         "train": {"steps": 2, "batch_size": ROWS, "precision": "fp32", "compile": False, "processes": 1},
-        "optim": {"lr": 1e-2, "warmup": 0, "schedule": "constant"},
+        "optim": {"lr": rate, "warmup": 0, "schedule": "constant"},
         "eval": {"max_blocks": ROWS},
         "log": {"every": 1},
     }
@@ -180,8 +181,10 @@ def continued(kind, objective, folder):
 def use_imposed_tokenizer(kind, folder):
     """Beside the config of a few types, AutoTokenizer takes their own class. Their corpus must be made with that."""
     global CORPUS, TOKENIZER
-    architecture = text_part(transformers.CONFIG_MAPPING[kind]())
-    if architecture.model_type in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS:
+    whole = transformers.CONFIG_MAPPING[kind]()
+    for architecture in (text_part(whole), whole):
+        if architecture.model_type not in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS:
+            continue
         architecture.save_pretrained(folder / "tokenizer")
         TOKENIZER.save_pretrained(folder / "tokenizer")
         imposed = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")
