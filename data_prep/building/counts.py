@@ -111,7 +111,7 @@ def refuse_loss(fit: Counter[str], unknown: float) -> None:
     """Refuse a tokenizer that loses a real share of the text, given its fit and its share of unknown tokens."""
     if unknown > MAX_LOST_SHARE:
         loss = f"{unknown:.1%} of the tokens are the unknown token, which teaches a model nothing"
-    elif fit["lost"] > MAX_LOST_SHARE * fit["characters"]:
+    elif fit["lost_capped"] > MAX_LOST_SHARE * fit["characters"]:
         share = fit["lost"] / fit["characters"]
         loss = f"The tokenizer loses or changes {share:.1%} of the characters, such as accented letters"
     else:

@@ -119,7 +119,10 @@ class Encoder:
             fit["characters"] += _characters(text).total()
             if back != text:
                 fit["changed"] += (_characters(text) - _characters(back)).total()
-                fit["lost"] += (_characters(_folded(text)) - _characters(_folded(back))).total()
+                lost = (_characters(_folded(text)) - _characters(_folded(back))).total()
+                fit["lost"] += lost
+                # In so small a sample, two texts full of emoji must not pass for a loss throughout the corpus.
+                fit["lost_capped"] += min(lost, len(text) // 10)
         return fit
 
     def _encode(self, texts: list[str]) -> Encoded:
