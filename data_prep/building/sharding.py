@@ -168,7 +168,7 @@ def _write_shard(job: PrepJob, receipt: Receipt, cutter: "_Cutter", held_out: se
             pending.append(pool.submit(_encode, job, batch))
             if not job.importer:
                 sample = heapq.nlargest(FIT_DOCUMENTS, [*sample, *zip(batch.keys, batch.texts, strict=True)])
-                sample = [(key, text[: FIT_CHARS // len(sample)]) for key, text in sample]
+                sample = [(key, _middle(text, FIT_CHARS // len(sample))) for key, text in sample]
                 receipt.counts.special_strings += job.encoder.count_special_strings(batch.texts)
             while len(pending) >= (1 if batch.size > 8 * LONG_CHARS else BATCHES_IN_FLIGHT):
                 write(pending.popleft().result())
@@ -289,3 +289,9 @@ class _Cutter:
             size += len(self._next.text) + DOCUMENT_OVERHEAD
             yield self._next
             self._next = next(self._documents, None)
+
+
+def _middle(text: str, size: int) -> str:
+    """Cut a sample from the middle, since documents often open with a banner that is unlike the rest."""
+    start = max(0, len(text) // 2 - size // 2)
+    return text[start : start + size]
