@@ -15,6 +15,7 @@ from pipeline.runs.history import ACTIVITIES, Row
 from pipeline.system.hardware import DTYPES, device_name, reset_peak_memory
 
 RECENT_STEPS = 10
+PAUSE = 20  # times the usual step: the process was suspended, or compiled anew
 
 
 class Pace:
@@ -53,7 +54,9 @@ class Pace:
         else:
             spent["train"] = stepping - spent["data"]
             self._recent.append((spent["data"], spent["train"]))
-            self._steady_seconds += whole
+            _, usual = self.usual_wait()
+            is_pause = usual and spent["train"] > PAUSE * usual  # which says nothing about the steps to come
+            self._steady_seconds += whole - (spent["train"] - usual if is_pause else 0.0)
         earlier = self._window if self.steps > 2 else [0.0, 0.0, 0.0]
         self._window = [total + part for total, part in zip(earlier, (stepping, tokens, flops), strict=True)]
         self.seconds = {name: total + spent.get(name, 0.0) for name, total in self.seconds.items()}

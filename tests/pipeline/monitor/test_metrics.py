@@ -72,6 +72,17 @@ def test_pace_divides_the_time_and_carries_it_over_a_restart(monkeypatch):
     assert second.seconds == pytest.approx(first.seconds)
 
 
+def test_a_suspended_process_does_not_expect_the_pause_again(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(pace, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
+    timed = pace.Pace(peak_rate=100)
+    for work in [2] * 8 + [3600, 2]:
+        now[0] += work
+        timed.end_step(tokens=40, flops=200)
+    row = timed.row(steps_left=10)
+    assert (row["perf/eta_s"], row["perf/elapsed_s"]) == (20, 3618)
+
+
 @pytest.mark.parametrize("name", ["bert", "llama", "gpt2", "t5"])
 def test_flops_match_torchs_counter(tmp_path, name):
     task = pretraining_task(load(tiny(tmp_path, name, model__attention="eager")))
