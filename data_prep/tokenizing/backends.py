@@ -114,10 +114,15 @@ def _next_piece(backend: Backend, text: str, start: int, target: int) -> tuple[n
     return None
 
 
+def special_tokens(tokenizer: PreTrainedTokenizerBase) -> set[str]:
+    """Return those with a role, and those that are only marked as special."""
+    marked = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return {*tokenizer.all_special_tokens, *marked}
+
+
 def special_strings(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """Longest first. A special token of one character is left out, since text has no other way to spell it."""
-    added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    return sorted({token for token in [*tokenizer.all_special_tokens, *added] if len(token) > 1}, key=len, reverse=True)
+    return sorted((token for token in special_tokens(tokenizer) if len(token) > 1), key=len, reverse=True)
 
 
 def auto_tokenizer(tokenizer: PreTrainedTokenizerBase, parse_special: bool) -> Backend:

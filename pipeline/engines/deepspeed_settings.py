@@ -76,12 +76,12 @@ def settle_zero(config: DeepSpeedConfig) -> Zero:
     return replace(zero, stage=stage, offloads_optimizer=optimizer, offloads_parameters=parameters)
 
 
-def check_own_settings(zero: Zero, optim: OptimConfig, execution: Execution | None = None, passes: int = 0) -> None:
-    """Refuse what the user's file says against the run. `passes` is the micro-batches per step and process."""
+def check_own_settings(zero: Zero, optim: OptimConfig, execution: Execution | None = None, count: int = 1) -> None:
+    """Refuse what the user's file says against a run in `count` processes."""
     ours: dict[str, tuple[str, Any]] = {
         "train_batch_size": ("train.batch_size", execution and execution.batch_size),
         "train_micro_batch_size_per_gpu": ("train.micro_batch_size", execution and execution.micro_batch_size),
-        "gradient_accumulation_steps": ("what follows from train.batch_size", execution and passes),
+        "gradient_accumulation_steps": ("what follows from train.batch_size", execution and execution.passes(count)),
         "gradient_clipping": ("optim.clip", optim.clip),
         "optimizer.params.lr": ("optim.lr", optim.lr),
         "optimizer.params.betas": ("optim.betas", list(optim.betas)),
@@ -110,7 +110,7 @@ def check_own_settings(zero: Zero, optim: OptimConfig, execution: Execution | No
 def engine_settings(execution: Execution, optim: OptimConfig, count: int) -> dict[str, Any]:
     zero = execution.strategy.zero
     precision = execution.precision
-    check_own_settings(zero, optim, execution, execution.passes(count))
+    check_own_settings(zero, optim, execution, count)
     section = {key.removeprefix(ZERO): value for key, value in zero.entries.items() if key.startswith(ZERO)}
     section["stage"] = zero.stage
     section["offload_optimizer.device"] = "cpu" if zero.offloads_optimizer else "none"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from pipeline.monitor.charts import LARGEST_DRAWN, Curve
-from pipeline.runs.history import Row
+from pipeline.runs.history import Row, updated
 
 MOST_COMPLETIONS = 8  # of one prompt
 
@@ -29,7 +29,7 @@ class Digest:
         if count > self.latest.get("train/skipped_steps", inherited):
             self.skipped.append(row["step"])
         self.first = self.first or row
-        self.latest |= row
+        self.latest = updated(self.latest, row)
         if any(key.startswith("eval/") for key in row):
             self.evaluation = row
         for key, value in row.items():

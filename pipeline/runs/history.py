@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -74,13 +75,15 @@ def read_history(path: Path) -> list[Row]:
 
 
 def latest(rows: Iterable[Row]) -> Row:
-    """Return each key's most recent value. An evaluation replaces the last, which may have measured other things."""
-    values: Row = {}
-    for row in rows:
-        if any(key.startswith("eval/") and key.endswith("/loss") for key in row):
-            values = {key: value for key, value in values.items() if not key.startswith("eval/")}
-        values |= row
-    return values
+    """Return each key's most recent value."""
+    return reduce(updated, rows, {})
+
+
+def updated(values: Row, row: Row) -> Row:
+    """Take a row's values. An evaluation replaces the last, which may have measured other things."""
+    if any(key.startswith("eval/") and key.endswith("/loss") for key in row):
+        values = {key: value for key, value in values.items() if not key.startswith("eval/")}
+    return values | row
 
 
 def finite(row: Row) -> Row:

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from data_prep.tokenizing.backends import special_tokens
 from data_prep.tokenizing.learning import BYTE_TOKEN
 
 CHARACTER_OF = bytes_to_unicode()
@@ -25,8 +26,7 @@ class Spelling:
         self.backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         self.vocabulary = tokenizer.get_vocab()
         self.added = tokenizer.get_added_vocab()
-        marked = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self.special = {*tokenizer.all_special_tokens, *marked}
+        self.special = special_tokens(tokenizer)
         self.unknown = tokenizer.unk_token_id
 
     def text(self, token: str) -> bytes:

@@ -113,7 +113,7 @@ def settle_execution(
         memory = Memory(model, task, execution, config.optim, processes, trains=steps > 0)
         executions.append(replace(execution, micro_batch_size=settle_micro_batch(memory, saved)))
     for later in executions[1:]:  # DeepSpeed itself sees only the first phase
-        check_own_settings(strategy.zero, config.optim, later, later.passes(processes.count))
+        check_own_settings(strategy.zero, config.optim, later, processes.count)
     choose_attention_kernel(processes.device, precision, phases[0].shape.longest, phases[0].shape.varies)
     reset_peak_memory(processes.device)  # the search's peak is not the run's
     memory.warn_if_crowded()
