@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
-from itertools import pairwise
+from itertools import groupby, pairwise, product
 from operator import attrgetter
 from pathlib import Path
 from statistics import median
@@ -23,8 +23,10 @@ from benchmarks.peers import DEVICE
 from benchmarks.results import report
 from pipeline.system.hardware import tune
 
+BLOCKS = {"mlm": 38_400, "causal": 16_000}  # that Trainer reads, whatever its batch size
 LADDER = 1.25  # from one length of the preset to the next
 MOST_RUNGS = 10
+FINALISTS = 2  # of Trainer's batch sizes, since the one with the lowest loss may have the slower steps
 
 Runner = tuple[str, str, int]  # family, side and Trainer's batch size: all that the time of a step depends on
 
@@ -72,13 +74,23 @@ class Results:
         alike = baseline.family, "pretrain", baseline.seed
         return sorted((t for t in self.trials() if (t.family, t.side, t.seed) == alike), key=attrgetter("steps"))
 
+    def tuning(self, family: str) -> list[Trial]:
+        """Trainer's runs with seed 0, from best to worst."""
+        alike = family, "Trainer", 0
+        return sorted((t for t in self.trials() if (t.family, t.side, t.seed) == alike), key=attrgetter("loss"))
+
+    def finalists(self, family: str) -> list[Trial]:
+        """Trainer's best batch sizes, each at its best rate."""
+        best: dict[int, Trial] = {}
+        for trial in self.tuning(family):
+            best.setdefault(trial.batch_size, trial)
+        return list(best.values())[:FINALISTS]
+
     def races(self) -> list[list[Trial]]:
-        """For each family, length and batch size of Trainer: its runs at the rate that was best on seed 0."""
-        groups: dict[tuple[Runner, int], list[Trial]] = {}
-        for trial in sorted(self.trials(), key=attrgetter("seed", "loss")):
-            if trial.side == "Trainer":
-                groups.setdefault((trial.runner, trial.steps), []).append(trial)
-        return [[trial for trial in group if trial.lr == group[0].lr] for _, group in sorted(groups.items())]
+        """For each finalist, its runs with all seeds."""
+        trials = sorted(self.trials(), key=attrgetter("seed"))
+        finalists = [finalist for family in PRESETS for finalist in self.finalists(family)]
+        return [[t for t in trials if (t.runner, t.lr) == (each.runner, each.lr)] for each in finalists]
 
 
 def steps_to(loss: float, ladder: list[Trial]) -> float | None:
@@ -89,25 +101,34 @@ def steps_to(loss: float, ladder: list[Trial]) -> float | None:
     return None
 
 
+def check_best_is_inside(tuning: list[Trial]) -> None:
+    best = tuning[0]
+    batch_sizes = [trial.batch_size for trial in tuning]
+    rates = [trial.lr for trial in tuning if trial.batch_size == best.batch_size]
+    if not (min(batch_sizes) < best.batch_size < max(batch_sizes) and min(rates) < best.lr < max(rates)):
+        sys.exit(f"Trainer's best setting, {best.batch_size}:{best.lr}, is at the edge of those tried. Add one beyond.")
+
+
 def find_losses(options: argparse.Namespace) -> None:
     tune(DEVICE)  # speeds both sides up, and changes no loss
     family = options.family
     sides = Sides.prepared(family, options.text, options.folder)
     results = Results(options.folder)
 
-    def trainer(seed: int, lr: float) -> Trial:
-        settings = seed, options.steps, options.batch_size, lr
+    def trainer(seed: int, batch_size: int, lr: float) -> Trial:
+        settings = seed, BLOCKS[family] // batch_size, batch_size, lr
         return results.done(Trial(family, "Trainer", *settings), lambda: sides.trainer_loss(*settings))
 
     def preset(seed: int, steps: int) -> Trial:
         wanted = Trial(family, "pretrain", seed, steps, recipe=recipe_of(family))
         return results.done(wanted, lambda: sides.preset_loss(seed, steps))
 
-    best = min((trainer(0, lr) for lr in options.rates), key=attrgetter("loss"))
-    if len(options.rates) > 1 and best.lr in (min(options.rates), max(options.rates)):
-        sys.exit(f"Trainer's best rate, {best.lr}, is at the edge. Add one beyond it to --rates.")
-    for seed in range(options.seeds):
-        baseline = trainer(seed, best.lr)
+    for setting in options.tried:
+        batch_size, lr = setting.split(":")
+        trainer(0, int(batch_size), float(lr))
+    check_best_is_inside(results.tuning(family))
+    for finalist, seed in product(results.finalists(family), range(options.seeds)):
+        baseline = trainer(seed, finalist.batch_size, finalist.lr)
         rung = 0
         while not steps_to(baseline.loss, results.ladder(baseline)) and abs(rung) < MOST_RUNGS:
             rung += 1 if preset(seed, round(options.first_guess * LADDER**rung)).loss > baseline.loss else -1
@@ -161,6 +182,16 @@ def print_table(results: Results, step_seconds: dict[Runner, float]) -> None:
     report("time-to-loss", rows)
 
 
+def print_tuning(results: Results) -> None:
+    rows = []
+    for family in PRESETS:
+        trials = sorted(results.tuning(family), key=attrgetter("batch_size", "lr"))
+        for batch_size, own in groupby(trials, attrgetter("batch_size")):
+            losses = ", ".join(f"{trial.loss:.3f} at {trial.lr:g}" for trial in own)
+            rows.append({"`Trainer`'s batch": f"{family}, {batch_size}", "Loss with seed 0, by rate": losses})
+    report("trainer-tuning", rows)
+
+
 def plot(family: str, results: Results, step_seconds: dict[Runner, float], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogFormatter
@@ -172,9 +203,7 @@ def plot(family: str, results: Results, step_seconds: dict[Runner, float], path:
         axes.plot([t.steps * step_seconds[t.runner] for t in trials], [t.loss for t in trials], style, label=label)
 
     best = [trial for race in results.races() for trial in race if trial.family == family]
-    others = [t for t in results.trials() if (t.family, t.side) == (family, "Trainer") and t not in best]
-    draw(others, "xC7", "Trainer, other rates")
-    draw(best, "sC1", "Trainer, best rate")
+    draw(best, "sC1", "Trainer, tuned")
     for seed, baseline in {trial.seed: trial for trial in best}.items():
         draw(results.ladder(baseline), "o-C0", None if seed else f"pretrain {PRESETS[family]}")
     axes.set(xlabel="seconds of training (each point is a whole run)", ylabel="held-out loss", title=family)
@@ -188,11 +217,14 @@ def plot(family: str, results: Results, step_seconds: dict[Runner, float], path:
 
 def find_seconds(options: argparse.Namespace) -> None:
     results = Results(options.folder)
-    if not (trials := results.trials()):
+    if not (races := results.races()):
         sys.exit(f"{options.folder} holds no results. Run `losses` first.")
-    step_seconds = time_steps({trial.runner for trial in trials}, options)
+    families = {first.family for first, *_ in races}
+    runners = {first.runner for first, *_ in races} | {(family, "pretrain", 0) for family in families}
+    step_seconds = time_steps(runners, options)
+    print_tuning(results)
     print_table(results, step_seconds)
-    for family in {trial.family for trial in trials} if options.plots else ():
+    for family in families if options.plots else ():
         plot(family, results, step_seconds, options.plots / f"time-to-loss-{family}.png")
 
 
@@ -203,9 +235,7 @@ def main(arguments: list[str] | None = None) -> None:
     losses.add_argument("folder", type=Path)
     losses.add_argument("family", choices=PRESETS)
     losses.add_argument("text", type=Path, help="any input of prep")
-    losses.add_argument("--steps", type=int, default=1200, help="Trainer's")
-    losses.add_argument("--batch-size", type=int, default=32, help="Trainer's")
-    losses.add_argument("--rates", type=float, nargs="+", default=[1.5e-3, 3e-3, 6e-3], help="tried on seed 0")
+    losses.add_argument("tried", nargs="+", metavar="BATCH:RATE", help="Trainer's, tried on seed 0")
     losses.add_argument("--seeds", type=int, default=3)
     losses.add_argument("--first-guess", type=int, default=500, help="steps of the preset's first run")
     losses.set_defaults(run=find_losses)
