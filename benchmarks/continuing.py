@@ -31,6 +31,7 @@ from pipeline.runs.history import read_history
 DISTILBERT = "distilbert/distilbert-base-uncased"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SEEDS = 5
+GAIN = "{mean:+.3f} ({low:+.3f} to {high:+.3f})"
 REPLAY_SHARES = (0, 0.05)
 PER_CLASS = 6  # sentences in one round of the probe
 COURSE_PERPLEXITIES = ["21.75", "11.40", "10.90", "10.73"]  # chapter 7.3: at the start, and after each epoch
@@ -51,16 +52,19 @@ def continued(model, out, *flags):
     return RunFolder(out).read_status()
 
 
+def compare(models, out, flags):
+    finetune.main(["compare", *map(str, models), f"--out={out}", *flags])
+    return json.loads((out / "comparison.json").read_text())
+
+
 def gain(options, flags):
     (data,) = options.paths
     model = options.model or DISTILBERT
     run = options.out / "continued"
     status = continued(model, run, f"--data.text={options.text or data / 'train.jsonl'}")
     splits = [f"--data.train={data}/train.jsonl", f"--data.validation={data}/dev.jsonl"]
-    shared = [*splits, f"--eval.sets.test={data}/test.jsonl", f"--out={options.out}/compare", f"--seeds={SEEDS}"]
-    finetune.main(["compare", model, str(run / "model"), *shared, *flags])
-
-    comparison = json.loads((options.out / "compare" / "comparison.json").read_text())
+    shared = [f"--eval.sets.test={data}/test.jsonl", f"--seeds={SEEDS}"]
+    comparison = compare([model, run / "model"], options.out / "compare", [*splits, *shared, *flags])
     before, after = comparison["metrics"].values()
     (differences,) = comparison["differences"].values()
     (corpus,) = status.run.facts["corpora"].values()
@@ -72,7 +76,7 @@ def gain(options, flags):
     }
     for title, key in (("Macro F1", "eval/test/macro_f1"), ("Accuracy", "eval/test/accuracy")):
         row[title] = f"{before[key]['mean']:.3f} to {after[key]['mean']:.3f}"
-        row[f"{title}: gain"] = "{mean:+.3f} ({low:+.3f} to {high:+.3f})".format(**differences[key])
+        row[f"{title}: gain"] = GAIN.format(**differences[key])
     report("continuing", [row])
 
 

@@ -7,15 +7,17 @@ finetune's flags name the task, with data.train, data.validation and eval.sets.t
 """
 
 import argparse
-import json
-from itertools import product
 from pathlib import Path
 
+import numpy as np
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.continuing import GAIN, compare
 from benchmarks.results import report
 from blocktrain import prepare, pretrain, train_tokenizer
+from pipeline.batch import NO_TARGET
 from pipeline.cli import finetune
+from pipeline.objectives.mlm import MaskedTokens
 from pipeline.runs.folder import RunFolder
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -26,10 +28,17 @@ RATES = (1e-3, 3e-3, 1e-2)
 TIMED_STEPS = 30
 
 
+class PreviousPosition(MaskedTokens):
+    """Predict a masked token one position earlier, where the decoder has learnt to (LLM2Vec)."""
+
+    def collate(self, blocks, keys):
+        batch = super().collate(blocks, keys)
+        return batch | {"labels": np.pad(batch["labels"][:, 1:], ((0, 0), (0, 1)), constant_values=NO_TARGET)}
+
+
 def compared(models, out, flags):
     """Fine-tune the models, which are by title. Return a row for each, with its difference from the first."""
-    finetune.main(["compare", *map(str, models.values()), f"--out={out}", *flags])
-    comparison = json.loads((out / "comparison.json").read_text())
+    comparison = compare(models.values(), out, flags)
     key = headline(comparison["runs"][comparison["baseline"]][0]).replace("eval/", "eval/test/")
     rows = []
     for title, model in models.items():
@@ -38,7 +47,7 @@ def compared(models, out, flags):
         row["Mean"] = f"{spread['mean']:.3f}"
         if str(model) != comparison["baseline"]:
             gain = comparison["differences"][str(model)][key]
-            row["Against the first"] = "{mean:+.3f} ({low:+.3f} to {high:+.3f})".format(**gain)
+            row["Against the first"] = GAIN.format(**gain)
         rows.append(row)
     return rows
 
@@ -54,18 +63,18 @@ def decoder(options, flags):
         model.config.is_causal = False
         model.save_pretrained(both_ways)
         AutoTokenizer.from_pretrained(options.model).save_pretrained(both_ways)
-    masked = pretrain(
-        out=options.out / "masked",
-        model={"name": options.model, "bidirectional": True},
-        data={"text": options.text},
-        train={"steps": options.steps},
-    )
-    minutes = masked.history[-1]["perf/elapsed_s"] / 60
-    models = {
-        "as it is": options.model,
-        "only made bidirectional": both_ways,
-        f"after {options.steps} steps of `mlm`, {minutes:.0f} minutes": masked.model,
-    }
+    models = {"as it is": options.model, "only made bidirectional": both_ways}
+    for position, objective in (("own", "mlm"), ("previous", PreviousPosition)):
+        masked = pretrain(
+            out=options.out / position,
+            model={"name": options.model, "bidirectional": True},
+            data={"text": options.text, "block_size": 128},
+            objective={"name": objective},
+            train={"steps": options.steps, "batch_size": 4, "compile": False},
+            eval={"every": options.steps, "max_blocks": 16},
+        )
+        minutes = masked.history[-1]["perf/elapsed_s"] / 60
+        models[f"masked for {minutes:.0f} minutes, predicted at the {position} position"] = masked.model
     report("decoder", compared(models, options.out / "compare", flags))
 
 
@@ -96,10 +105,10 @@ def rtd(options, flags):
     models = {}
     for objective in OBJECTIVES:
         runs = {}
-        for mask_rate, lr in product(MASK_RATES, RATES):
+        for mask_rate in MASK_RATES:
             timed = pretrained(objective, mask_rate, RATES[1], TIMED_STEPS).history[-1]
             steps = round(options.seconds * timed["perf/tokens_per_s"] / (timed["train/tokens"] / TIMED_STEPS))
-            runs[mask_rate, lr] = pretrained(objective, mask_rate, lr, steps)
+            runs |= {(mask_rate, lr): pretrained(objective, mask_rate, lr, steps) for lr in RATES}
         scores = {settings: validation_score(run) for settings, run in runs.items()}
         print(objective, scores)
         mask_rate, lr = max(scores, key=scores.get)

@@ -93,16 +93,17 @@ class Sides:
         trainer.train()
         return model
 
-    def run_preset(self, out: str, seed: int, steps: int, compiled: bool = False, paced: bool = False) -> Path:
+    def run_preset(self, out: str, seed: int, steps: int, compiled: bool = False, **changes: Any) -> Path:
+        preset = read_config_file(PRESETS[self.family])
         return pretrain(
-            PRESETS[self.family],
+            preset | {"model": changes.pop("model", preset["model"])},  # another model replaces the whole section
             out=out,
             seed=seed,
             data={"path": str(self.corpus.path)},
             train={"steps": steps, "compile": compiled, "processes": 1},
             eval={"every": steps, "max_blocks": 1},
             checkpoint={"every": steps, "minutes": None},
-            hooks=[PacedHook()] if paced else [],
+            **changes,
         ).model
 
     @torch.no_grad()
@@ -130,7 +131,7 @@ def take_turns(folder: str, out: str, family: str, side: str, batch_size: int, c
     if side == "Trainer":
         sides.run_trainer(out, 0, ENDLESS, batch_size, 1e-3, compiled, paced=True)
     else:
-        sides.run_preset(out, 0, ENDLESS, compiled, paced=True)
+        sides.run_preset(out, 0, ENDLESS, compiled, hooks=[PacedHook()])
 
 
 if __name__ == "__main__":

@@ -20,7 +20,6 @@ import torch
 
 from benchmarks.loss_sides import PRESETS, Sides, recipe_of
 from benchmarks.results import report
-from blocktrain import pretrain
 from pipeline.config.files import read_config_file
 from pipeline.objectives.mlm import MaskedTokens
 from pipeline.optim import muon
@@ -114,17 +113,7 @@ def trial(sides, name, seed, steps):
         tempfile.TemporaryDirectory() as out,
         patch.object(muon, "orthogonalised", orthogonalised_apart) if name == APART else nullcontext(),
     ):
-        result = pretrain(
-            PRESET | {"model": settings.pop("model", PRESET["model"])},
-            out=out,
-            seed=seed,
-            data={"path": sides.corpus.path},
-            train={"steps": steps, "compile": False, "processes": 1},
-            eval={"every": steps, "max_blocks": 1},
-            checkpoint={"every": steps, "minutes": None},
-            **settings,
-        )
-        return sides.score(result.model), stopwatch.last - stopwatch.first
+        return sides.score(sides.run_preset(out, seed, steps, **settings)), stopwatch.last - stopwatch.first
 
 
 def main(arguments=None):
