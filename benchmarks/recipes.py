@@ -10,7 +10,6 @@ import json
 import tempfile
 import time
 from contextlib import nullcontext
-from math import sqrt
 from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
@@ -22,21 +21,12 @@ from benchmarks.loss_sides import PRESETS, Sides, recipe_of
 from benchmarks.results import report
 from pipeline.config.files import read_config_file
 from pipeline.objectives.mlm import MaskedTokens
-from pipeline.optim import muon
-from pipeline.optim.muon import orthogonalised
+from pipeline.optim import optimizers
 
 PRESET = read_config_file(PRESETS["mlm"])
 DECODER = read_config_file(PRESETS["causal"])["model"]
-APART = "Muon on query, key and value apart"
+APART = "Muon on query, key and value apart"  # as the product does; the other rows take the fused matrix whole
 LONGER = "a quarter more steps"  # the yardstick: what a change must gain to save a fifth of the time
-
-
-def orthogonalised_apart(stack):
-    """Split a matrix that is three times as tall as wide. Muon scales by its height, which the root undoes."""
-    _, rows, columns = stack.shape
-    if rows != 3 * columns:
-        return orthogonalised(stack)
-    return orthogonalised(stack.reshape(-1, columns, columns)).reshape(stack.shape) / sqrt(3)
 
 
 class CautiousDecay:
@@ -111,7 +101,7 @@ def trial(sides, name, seed, steps):
     steps = round(1.25 * steps) if name == LONGER else steps
     with (
         tempfile.TemporaryDirectory() as out,
-        patch.object(muon, "orthogonalised", orthogonalised_apart) if name == APART else nullcontext(),
+        nullcontext() if name == APART else patch.object(optimizers, "fused_parts", lambda _: {}),
     ):
         return sides.score(sides.run_preset(out, seed, steps, **settings)), stopwatch.last - stopwatch.first
 

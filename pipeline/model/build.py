@@ -53,7 +53,8 @@ class ModelSpec:
     """In place of the model's own."""
     has_legacy_rules: bool = False
     """Whether the run goes on as release 0.1.0 began it: all weights of two dimensions decay, routing biases stand
-    still, and the loss has no term of the model's own but a balancing loss whose weight is in its config."""
+    still, Muon takes fused matrices whole, and the loss has no term of the model's own but a balancing loss whose
+    weight is in its config."""
     has_new_mask: bool = False
     """Whether the tokenizer was given a mask token, as its last."""
     make_heads: MakeHeads | None = None

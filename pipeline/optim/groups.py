@@ -39,6 +39,17 @@ def weight_matrices(model: nn.Module) -> set[Tensor]:
     return matrices
 
 
+def fused_parts(model: nn.Module) -> dict[Tensor, int]:
+    """Find ModernBERT's matrices of query, key and value in one. Muon learns faster if it takes them apart."""
+    if getattr(model, "has_legacy_rules", False):
+        return {}
+    return {
+        parameter: 3
+        for name, parameter in model.named_parameters()
+        if name.endswith(".Wqkv.weight") and parameter.shape[0] == 3 * parameter.shape[1]
+    }
+
+
 def head_weights(model: Any) -> set[Tensor]:
     """Return the weights that the head alone has: not the embeddings that are tied to it."""
     if model.base_model is not model:

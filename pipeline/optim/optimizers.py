@@ -15,7 +15,7 @@ from pipeline.config.loader import load_config
 from pipeline.optim.adafactor import Adafactor
 from pipeline.optim.balancing import Balancer
 from pipeline.optim.eight_bit import adamw_8bit
-from pipeline.optim.groups import Rules, parameter_groups, weight_matrices
+from pipeline.optim.groups import Rules, fused_parts, parameter_groups, weight_matrices
 from pipeline.optim.muon import Muon
 from pipeline.optim.whole_tensors import Groups, OnWholeTensors
 from pipeline.system.parameters import embedding_weights
@@ -64,7 +64,7 @@ def _named_optimizer(model: PreTrainedModel, config: OptimConfig, replicas: Any,
         rest = grouped([each for each in trained if each not in taken])
         parts: list[Optimizer] = []
         if hidden and config.name == "muon":
-            parts.append(Muon(hidden, config.lr, config.weight_decay, replicas))
+            parts.append(Muon(hidden, config.lr, config.weight_decay, replicas, fused_parts(model)))
         elif hidden:
             parts.append(adamw_8bit(hidden, config, distributed))
         if rest:

@@ -3,6 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForMaskedLM, ModernBertConfig
 
+from blocktrain import make_optimizer
 from pipeline.optim import muon
 from pipeline.system.parameters import embedding_weights
 
@@ -52,6 +53,26 @@ def test_the_updates_and_state_are_torchs_and_bf16_is_used_only_where_native(mon
     for (update, state), (expected, expected_state) in zip(found, moved(torchs), strict=True):
         assert torch.dist(update, expected) < 0.04 * expected.norm()
         torch.testing.assert_close(state, expected_state)
+
+
+@pytest.mark.parametrize("has_legacy_rules", [False, True])
+def test_query_key_and_value_move_as_three_matrices_unless_the_run_began_otherwise(has_legacy_rules):
+    torch.manual_seed(0)
+    # Wi is three times as tall as wide too, and stays whole.
+    shape = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 2}
+    model = AutoModelForMaskedLM.from_config(ModernBertConfig(**shape))
+    model.has_legacy_rules = has_legacy_rules
+    copies = {}
+    for layer in model.model.layers:
+        for weight, parts in ((layer.attn.Wqkv.weight, 1 if has_legacy_rules else 3), (layer.mlp.Wi.weight, 1)):
+            weight.grad = torch.randn_like(weight) * torch.logspace(-2, 0, len(weight))[:, None]
+            copies[weight] = [torch.nn.Parameter(part.clone()) for part in weight.detach().chunk(parts)]
+            for part, gradient in zip(copies[weight], weight.grad.chunk(parts), strict=True):
+                part.grad = gradient.clone()
+    make_optimizer(model, "muon", lr=0.1, weight_decay=0.1).step()
+    for weight, parts in copies.items():
+        ours(parts).step()
+        torch.testing.assert_close(weight, torch.cat(parts))
 
 
 @pytest.mark.slow
