@@ -41,7 +41,9 @@ def state_elements(live):
     return sum(local(value).numel() for value in values)
 
 
-@pytest.mark.parametrize(("name", "model"), [("muon", "modernbert"), ("adafactor", "t5"), (own_optimizer, "gpt2")])
+@pytest.mark.parametrize(
+    ("name", "model"), [("muon", "llama"), ("muon", "modernbert"), ("adafactor", "t5"), (own_optimizer, "gpt2")]
+)
 def test_optimizers_that_need_whole_tensors(pair, alone, tmp_path, name, model):
     settings, sizes = (SHALLOW_T5 if model == "t5" else SHALLOW) | {"optim__name": name}, {}
     for engine in ("ddp", "fsdp"):
